@@ -1,0 +1,105 @@
+"""Image augmentation for a whole batch at once, on its device. Each image gets its own random draws.
+
+>>> import torch
+>>> pixels = torch.randint(256, (4, 64, 32, 3), dtype=torch.uint8)
+>>> Augment(pad=2, erase=0.5)(pixels).shape
+torch.Size([4, 3, 64, 32])
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+
+
+@cache
+def _statistics(device: torch.device) -> Tensor:
+    return torch.tensor([MEAN, STD], device=device).view(2, 1, 3, 1, 1)
+
+
+def normalise(x: Tensor) -> Tensor:
+    mean, std = _statistics(x.device)
+    return (x - mean) / std
+
+
+def unnormalise(x: Tensor) -> Tensor:
+    mean, std = _statistics(x.device)
+    return x * std + mean
+
+
+def to_float(pixels: Tensor) -> Tensor:
+    """uint8 [B, H, W, 3] -> [B, 3, H, W] in [0, 1], channels-last."""
+    return pixels.permute(0, 3, 1, 2) / 255
+
+
+def to_input(pixels: Tensor) -> Tensor:
+    """What a network sees at test time."""
+    return normalise(to_float(pixels))
+
+
+def flip_and_crop(pixels: Tensor, flip: float, pad: int) -> Tensor:
+    """Mirror with probability `flip`, pad with black and crop back to size, in one gather of uint8 [B, H, W, 3]."""
+    (b, h, w, _), device = pixels.shape, pixels.device
+    top, left = torch.randint(2 * pad + 1, (2, b, 1), device=device)
+    rows, columns = top + torch.arange(h, device=device), left + torch.arange(w, device=device)
+    columns = torch.where(torch.rand(b, 1, device=device) < flip, columns.flip(1), columns)
+    padded = F.pad(pixels, (0, 0, pad, pad, pad, pad))
+    return padded[torch.arange(b, device=device)[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+def translate(x: Tensor, p: float) -> Tensor:
+    """With probability p, enlarge by an eighth and crop back at a random place."""
+    toss, *place = torch.rand(3, len(x), device=x.device)
+    scale, zero = torch.where(toss < p, 1 / 1.125, 1.0), torch.zeros_like(toss)
+    dx, dy = ((1 - scale) * (2 * u - 1) for u in place)
+    theta = torch.stack([scale, zero, dx, zero, scale, dy], 1).view(-1, 2, 3)
+    grid = F.affine_grid(theta, list(x.shape), align_corners=False)
+    return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
+
+
+def jitter(x: Tensor, strength: float) -> Tensor:
+    """Scale the saturation, brightness and gamma of images in [0, 1], each by up to 1 +- strength."""
+    saturation, brightness, gamma = 1 + strength * (2 * torch.rand(3, len(x), 1, 1, 1, device=x.device) - 1)
+    return (torch.lerp(x.mean(1, keepdim=True), x, saturation) * brightness).clamp(0, 1) ** gamma
+
+
+def erase(x: Tensor, p: float) -> Tensor:
+    """Random erasing (Zhong et al., AAAI 2020) of normalised images: 2-40% of the area, aspect 0.3-3.3."""
+    (b, _, h, w), device = x.shape, x.device
+    area, aspect = torch.rand(2, b, 16, device=device)  # 16 boxes for each image; the first that fits is used
+    area, aspect = (0.02 + 0.38 * area) * h * w, 0.3 + (1 / 0.3 - 0.3) * aspect
+    height, width = (area * aspect).sqrt().round(), (area / aspect).sqrt().round()
+    fits, first = ((height < h) & (width < w)).float().max(1, keepdim=True)
+    toss, *place = torch.rand(3, b, 1, device=device)
+    inside = []
+    for side, length, u in zip((h, w), (height.gather(1, first), width.gather(1, first)), place, strict=True):
+        position = torch.arange(side, device=device) - (u * (side - length + 1)).floor()
+        inside.append((position >= 0) & (position < length) & (toss < p * fits))  # [B, side]
+    # Like the DACS authors, fill with the values of MEAN although the image is already normalised.
+    return torch.where(inside[0][:, None, :, None] & inside[1][:, None, None, :], _statistics(device)[0], x)
+
+
+@dataclass(frozen=True)
+class Augment:
+    """uint8 [B, H, W, 3] -> a normalised training batch [B, 3, H, W], channels-last."""
+
+    flip: float = 0.5
+    pad: int = 0
+    translate: float = 0.0
+    jitter: float = 0.0
+    erase: float = 0.0
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        x = to_float(flip_and_crop(pixels, self.flip, self.pad))
+        if self.translate:
+            x = translate(x, self.translate)
+        if self.jitter:
+            x = jitter(x, self.jitter)
+        x = normalise(x)
+        if self.erase:
+            x = erase(x, self.erase)
+        return x.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,96 @@
+"""Backbones, each as four stages. Inside a stage, layers keep the names that torchvision's weights use."""
+
+import torch
+from torch import Tensor, nn
+
+VIT_PATCH, VIT_WIDTH = 16, 768
+
+
+class Stage(nn.ModuleDict):
+    """Named layers that run in order. This is the unit that `--compile` compiles."""
+
+    def __init__(self, **layers: nn.Module) -> None:
+        super().__init__(layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.values():
+            x = layer(x)
+        return x
+
+
+def resnet(name: str, last_stride: int) -> tuple[list[Stage], list[int]]:
+    from torchvision.models import get_model  # slow to import, and the small backbones do without it
+
+    net = get_model(name)
+    for layer in net.layer4[0].modules():
+        if isinstance(layer, nn.Conv2d) and layer.stride == (2, 2):
+            layer.stride = (last_stride, last_stride)
+    first = Stage(conv1=net.conv1, bn1=net.bn1, relu=net.relu, maxpool=net.maxpool, layer1=net.layer1)
+    stages = [first, Stage(layer2=net.layer2), Stage(layer3=net.layer3), Stage(layer4=net.layer4)]
+    return stages, [net.fc.in_features // factor for factor in (8, 4, 2, 1)]
+
+
+def tiny() -> tuple[list[Stage], list[int]]:
+    """Five convolutions, small enough to train from scratch on a CPU."""
+
+    def block(inputs: int, outputs: int, stride: int) -> nn.Module:
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+    return [
+        Stage(block1=block(3, 32, 2)),
+        Stage(block2=block(32, 64, 2), block3=block(64, 64, 1)),
+        Stage(block4=block(64, 128, 2)),
+        Stage(block5=block(128, 128, 1)),
+    ], [32, 64, 128, 128]
+
+
+def convnet() -> tuple[list[Stage], list[int]]:
+    """The network that StableFDG trains on Digits-DG."""
+    stages = []
+    for number, inputs in enumerate((3, 64, 64, 64), 1):
+        convolution = nn.Conv2d(inputs, 64, 3, padding=1)
+        nn.init.kaiming_normal_(convolution.weight)
+        stages.append(Stage(**{f"block{number}": nn.Sequential(convolution, nn.ReLU(inplace=True), nn.MaxPool2d(2))}))
+    return stages, [64] * 4
+
+
+class Patches(nn.Module):
+    """Images to ViT tokens [B, 1 + patches, 768]. With a stride under 16 the patches overlap."""
+
+    def __init__(self, size: tuple[int, int], stride: int) -> None:
+        super().__init__()
+        self.grid = ((size[0] - VIT_PATCH) // stride + 1, (size[1] - VIT_PATCH) // stride + 1)
+        self.conv_proj = nn.Conv2d(3, VIT_WIDTH, VIT_PATCH, stride)
+        self.class_token = nn.Parameter(torch.zeros(1, 1, VIT_WIDTH))
+        self.pos_embedding = nn.Parameter(0.02 * torch.randn(1, 1 + self.grid[0] * self.grid[1], VIT_WIDTH))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.conv_proj(x).flatten(2).transpose(1, 2)
+        return torch.cat([self.class_token.expand(len(x), -1, -1), tokens], 1) + self.pos_embedding
+
+
+class ClassToken(nn.Module):
+    """The class token as a 1x1 feature map."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens[:, 0, :, None, None]
+
+
+def vit(size: tuple[int, int], stride: int, eps: float) -> tuple[list[Stage], list[int]]:
+    """ViT-B/16."""
+    from torchvision.models.vision_transformer import EncoderBlock
+
+    def norm(width: int) -> nn.Module:
+        return nn.LayerNorm(width, eps)
+
+    def blocks(first: int) -> dict[str, nn.Module]:
+        numbers = range(first, first + 3)
+        return {f"encoder_layer_{i}": EncoderBlock(12, VIT_WIDTH, 4 * VIT_WIDTH, 0.0, 0.0, norm) for i in numbers}
+
+    return [
+        Stage(patches=Patches(size, stride), **blocks(0)),
+        Stage(**blocks(3)),
+        Stage(**blocks(6)),
+        Stage(**blocks(9), ln=norm(VIT_WIDTH), token=ClassToken()),
+    ], [VIT_WIDTH] * 4

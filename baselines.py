@@ -1,0 +1,243 @@
+"""The methods that DACS and StableFDG are compared with, each as its difference from the plain client."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from augment import normalise, unnormalise
+from federated import Client, State, Turn
+from perturb import cross_norm, interpolate_amplitudes, low_amplitudes, uncertain_styles
+from reid_model import Model, Output
+from settings import Settings
+from style import adain, coin, mix, style_of
+
+
+class Joint(Client):
+    """All sources pooled at one site, which takes as many steps as the federation would."""
+
+    federated = False
+
+
+class Single(Joint):
+    """The first source alone."""
+
+    first_source_only = True
+
+
+def shared_parameters(client: Client) -> list[nn.Parameter]:
+    return [parameter for key, parameter in client.model.named_parameters("model") if client.uploads(key)]
+
+
+def gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+class FedProx(Client):
+    """Li et al., MLSys 2020: the loss gains (mu / 2) |w - w_global|^2."""
+
+    def begin(self, received: State) -> None:
+        super().begin(received)
+        self.w = shared_parameters(self)
+        self.w_global = [parameter.detach().clone() for parameter in self.w]
+
+    @torch.no_grad()
+    def correct_gradients(self) -> None:
+        drift = torch._foreach_sub(list(self.w), self.w_global)
+        torch._foreach_add_(gradients(self.w), drift, alpha=self.settings.prox_mu)
+
+
+class MOON(Client):
+    """Li et al., CVPR 2021: features are drawn to the global model's, and away from this client's last model's."""
+
+    temperature = 0.5
+
+    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
+        super().__init__(model, settings, turn)
+        self.previous = copy.deepcopy(model.extractor)
+
+    def begin(self, received: State) -> None:
+        super().begin(received)
+        self.references = [copy.deepcopy(self.model.extractor).eval(), self.previous.eval()]
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.turn.first:
+            return super().loss(x, y)
+        with torch.no_grad():
+            references = torch.stack([extractor(x) for extractor in self.references])  # [2, B, D]
+        output = self.predict(x, y)
+        similarity = F.cosine_similarity(output.features, references, dim=2) / self.temperature
+        return self.model.loss(output) - self.settings.moon_mu * similarity.log_softmax(0)[0].mean()
+
+    def finish(self) -> State:
+        self.previous.load_state_dict(self.model.extractor.state_dict())
+        return super().finish()
+
+
+class SCAFFOLD(Client):
+    """Karimireddy et al., ICML 2020: each gradient is corrected by c - c_i, the server's and this client's variates.
+
+    The new c_i is the mean of the turn's raw gradients. Under plain SGD that is the paper's option II, and unlike
+    that formula it stays right with momentum.
+    """
+
+    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
+        super().__init__(model, settings, turn)
+        self.w = shared_parameters(self)
+        self.c, self.c_i = (
+            nn.ParameterList(nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in self.w) for _ in range(2)
+        )
+
+    def uploads(self, key: str) -> bool:
+        return key.startswith("c.") or super().uploads(key)
+
+    def begin(self, received: State) -> None:
+        super().begin(received)
+        self.correction = [c - c_i for c, c_i in zip(self.c, self.c_i, strict=True)]
+        self.gradient_sum = [torch.zeros_like(w) for w in self.w]
+
+    def correct_gradients(self) -> None:
+        torch._foreach_add_(self.gradient_sum, gradients(self.w))
+        torch._foreach_add_(gradients(self.w), self.correction)
+
+    def finish(self) -> State:
+        for c, c_i, total in zip(self.c, self.c_i, self.gradient_sum, strict=True):
+            # Once the server has averaged these uploads, c is again the weighted mean of all clients' c_i.
+            c += self.turn.fraction * (total / self.turn.steps - c_i)
+            c_i.copy_(total / self.turn.steps)
+        return super().finish()
+
+
+class FedReID(Client):
+    """Wu and Gong, AAAI 2021: a private expert distils into the shared model, from a client's second turn on."""
+
+    temperature = 3.0
+
+    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
+        super().__init__(model, settings, turn)
+        self.local = copy.deepcopy(model)
+
+    def trained(self) -> Iterable[nn.Parameter]:
+        return [*super().trained(), *self.local.parameters()]
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        output, expert = self.predict(x, y), self.local(x, y)
+        loss = self.model.loss(output) + self.local.loss(expert)
+        if self.turn.first:
+            return loss
+        student, teacher = ((logits / self.temperature).log_softmax(1) for logits in (output.logits, expert.logits))
+        return loss + self.temperature**2 * F.kl_div(student, teacher.detach(), reduction="batchmean", log_target=True)
+
+
+class FedBN(Client):
+    """Li et al., ICLR 2021: BatchNorm layers stay with the clients. They are uploaded in the last round only, to
+    make the model for the target."""
+
+    convolutional_only = True
+
+    def is_batch_norm(self, key: str) -> bool:
+        return isinstance(self.get_submodule(key.rpartition(".")[0]), nn.BatchNorm1d | nn.BatchNorm2d)
+
+    def uploads(self, key: str) -> bool:
+        return super().uploads(key) and (self.turn.round == self.settings.rounds - 1 or not self.is_batch_norm(key))
+
+    def keeps(self, key: str) -> bool:
+        return self.is_batch_norm(key) or super().keeps(key)
+
+
+class MixStyle(Client):
+    """Zhou et al., ICLR 2021: after each of stages 1-3, with probability 0.5, random pairs mix their styles."""
+
+    convolutional_only = True
+    fixed_step = False
+
+    def perturb(self, styles: Tensor) -> Tensor:
+        return mix(styles)
+
+    def restyle(self, x: Tensor, y: Tensor, stage: int) -> tuple[Tensor, Tensor]:
+        if coin(0.5):
+            styles = style_of(x)
+            x = adain(x, styles, self.perturb(styles))
+        return x, y
+
+    def predict(self, x: Tensor, y: Tensor) -> Output:
+        return self.model(x, y, restyle=self.restyle)
+
+
+class DSU(MixStyle):
+    """Li et al., ICLR 2022: at the same places, styles get Gaussian noise with the batch's own spread."""
+
+    def perturb(self, styles: Tensor) -> Tensor:
+        return uncertain_styles(styles)
+
+
+class CrossStyle(Client):
+    """CrossNorm (Tang et al., ICCV 2021) on the input of every step, as the DACS authors run it."""
+
+    fixed_step = False
+
+    def predict(self, x: Tensor, y: Tensor) -> Output:
+        return super().predict(cross_norm(x), y)
+
+
+class SNR(Client):
+    """Jin et al., CVPR 2020: an `snr.SNR` block after each of stages 1-3. `Model.loss` adds their causality loss."""
+
+    convolutional_only = True
+
+    @classmethod
+    def parts(cls, settings: Settings) -> dict[str, Any]:
+        return super().parts(settings) | {"snr": True}
+
+
+class FedDG(Client):
+    """Liu et al., CVPR 2021: low Fourier amplitudes are interpolated with another client's. To that end the
+    low-frequency amplitudes of single images leave the site."""
+
+    def share(self, batches: Iterator[tuple[Tensor, Tensor]]) -> State:
+        radius = max(min(self.settings.size) // 32, 1)
+        return {"amplitudes": torch.cat([low_amplitudes(unnormalise(x), radius) for x, _ in islice(batches, 4)])}
+
+    def begin(self, received: State) -> None:
+        super().begin(received)
+        self.bank = received.get("amplitudes")
+
+    def predict(self, x: Tensor, y: Tensor) -> Output:
+        if self.bank is not None:
+            x = normalise(interpolate_amplitudes(unnormalise(x), self.bank).clamp(0, 1))
+        return super().predict(x, y)
+
+
+class FedSR(Client):
+    """Nguyen et al., NeurIPS 2022: the feature is a draw z ~ N(mu, sigma^2), with a penalty on its length (L2R)
+    and on its KL divergence from a learnt Gaussian r(z | y) (CMI). The model that is scored uses mu."""
+
+    l2r, cmi = 0.01, 5e-4
+
+    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
+        super().__init__(model, settings, turn)
+        classes, dim = model.classifier.weight.shape
+        self.sigma = nn.Linear(dim, dim)
+        nn.init.zeros_(self.sigma.weight)
+        nn.init.constant_(self.sigma.bias, math.log(math.expm1(0.1)))  # sigma starts at 0.1
+        self.r_mu, self.r_sigma = nn.Parameter(torch.zeros(classes, dim)), nn.Parameter(torch.ones(classes, dim))
+
+    def uploads(self, key: str) -> bool:
+        return self.settings.task != "reid" or key.startswith("sigma.") or super().uploads(key)
+
+    def trained(self) -> Iterable[nn.Parameter]:
+        return self.parameters()
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        mu = self.model.extractor(x)
+        sigma = F.softplus(self.sigma(mu)) + 1e-6
+        z = mu + sigma * torch.randn_like(mu)
+        r_mu, r_sigma = self.r_mu.index_select(0, y), F.softplus(self.r_sigma.index_select(0, y))
+        kl = (r_sigma / sigma).log() + (sigma.square() + (mu - r_mu).square()) / (2 * r_sigma.square()) - 0.5
+        penalty = self.l2r * z.norm(dim=1).mean() + self.cmi * kl.sum(1).mean()
+        return self.model.loss(Output(z, self.model.classifier(z), y)) + penalty

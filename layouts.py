@@ -1,0 +1,237 @@
+"""From a name on the command line to a domain: find its folder, recognise its layout, check its counts."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import reid_layouts
+from class_layouts import SPLIT_FOLDERS, class_folders
+from domain import Domain, natural
+from errors import UserError, some
+from files import Folder, fold, plain
+
+GENERATED = "GENERATED.txt"  # marks the demo's folders
+CUHK = "http://www.ee.cuhk.edu.hk/~xgwang/CUHK_identification.html"
+CUHK03_NP = "https://github.com/zhunzhong07/person-re-ranking"
+
+
+class Known(NamedTuple):
+    title: str
+    folder: str  # a pattern for its folder's name, in letters and digits only
+    expected: str
+    home: str
+    releases: tuple[tuple[int, int, int], ...]  # train, query and gallery images
+
+
+KNOWN = {
+    "M": Known(
+        "Market-1501",
+        r"market(1501(v\d+)?)?",
+        "market1501/ with bounding_box_train/, query/ and bounding_box_test/",
+        "http://www.liangzheng.org/Project/project_reid.html",
+        ((12936, 3368, 15913),),
+    ),
+    "MS": Known(
+        "MSMT17",
+        r"msmt(17)?(v[12])?",
+        "msmt17/ with train/, test/ and list_{train,val,query,gallery}.txt",
+        "http://www.pkuvmc.com/publications/msmt17.html",
+        ((32621, 11659, 82161),),
+    ),
+    "C2": Known("CUHK02", r"cuhk02", "cuhk02/ with P1/ to P5/, each with cam1/ and cam2/", CUHK, ((6308, 478, 478),)),
+    "C3": Known(
+        "CUHK03",
+        r"cuhk03(np|release)?",
+        "cuhk03-np/ with detected/ or labeled/, or cuhk03_release/ with images/, meta.json and splits.json",
+        f"{CUHK} and, as CUHK03-NP, {CUHK03_NP}",
+        ((7365, 1400, 5332), (7368, 1400, 5328)),
+    ),
+}
+PACS_IMAGES = {"artpainting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
+CLASS_HOMES = {
+    "pacs": "PACS is published by Li et al., 'Deeper, Broader and Artier Domain Generalization' (ICCV 2017). ",
+    "officehome": "Office-Home is published at http://hemanthdv.org/OfficeHome-Dataset/. ",
+}
+ALIASES = (  # Dassl's name and DomainBed's
+    {"art", "artpainting"},
+    {"caltech", "caltech101"},
+    {"pascal", "voc2007"},
+    {"sun", "sun09"},
+    {"officehome", "officehomedg"},
+    {"digitsdg", "digits"},
+)
+CUHK03_VARIANTS = ("detected", "labeled", "classic")
+IDENTITY_FOLDER = re.compile(r"0\d{2,}|(id|pid|identity|p|person|ped)\d+")
+
+
+def locate(name: str, data_dir: Path) -> list[Path]:
+    """The paths that a short name, a folder under `data_dir` or a path may mean."""
+    given = Path(name).expanduser()
+    known = KNOWN.get(name.upper())
+    for path in (data_dir / given, given)[:: -1 if name.startswith(".") else 1]:
+        if path.exists():
+            return [path]
+    found = []
+    if data_dir.is_dir() and not given.is_absolute():
+        top = Folder(data_dir.absolute())
+        if known:
+            matches = ([f for f in level if re.fullmatch(known.folder, plain(f.name))] for level in top.levels(2))
+            found = next(filter(None, matches), [])
+            if not found and known is KNOWN["C2"]:  # its archive unpacks to a folder called Dataset
+                found = [folder for folder in (top.folder("Dataset"), top) if folder and reid_layouts.cuhk02(folder)]
+        else:
+            found = [top]
+            for depth, part in enumerate(name.replace("\\", "/").strip("/").split("/")):
+                # pacs/images/photo is PACS/photo, but a first part is never looked for inside some other data set.
+                found = [match for folder in found for match in named(folder, part, 3 if depth else 1)]
+    if found:
+        return [folder.path for folder in found]
+    if known:
+        wanted = f"Expected {known.expected}. Its owners publish it at {known.home}. "
+    else:
+        wanted = "Expected one of the layouts in docs/data.md, such as bounding_box_train/ or class folders. "
+        wanted += "".join(home for key, home in CLASS_HOMES.items() if key in plain(name))
+    places = dict.fromkeys(str(path.absolute()) for path in ([data_dir] if known else [data_dir / given, given]))
+    raise UserError(
+        f"cannot find {known.title if known else name}: looked {'in' if known else 'for'} {' and '.join(places)}. "
+        f"{wanted}Point --data-dir at your data, or try --demo, which needs none."
+    )
+
+
+def named(top: Folder, name: str, depth: int) -> list[Folder]:
+    names = next((group for group in ALIASES if plain(name) in group), {plain(name)})
+    levels = list(top.levels(depth))
+    return next(filter(None, ([f for f in level if plain(f.name) in names] for level in levels[1:] + levels[:1])), [])
+
+
+def recognise(folder: Folder, task: str | None, depth: int = 4) -> list[Domain]:
+    """The domains in a folder, looking through any parent folders that were unpacked with them."""
+    if task != "classification":
+        readers = (reid_layouts.msmt17, reid_layouts.cuhk03_classic, reid_layouts.cuhk02, reid_layouts.csv_in)
+        for reader in readers:
+            if domain := reader(folder):
+                return [domain]
+        if domain := reid_layouts.split_folders(folder, reid=task == "reid"):
+            return [domain]
+    splits = folder.folder(*SPLIT_FOLDERS)
+    labelled = [child for child in (splits.unwrapped() if splits else folder).folders if any(child.walk())]
+    direct = sum(bool(child.images) for child in labelled)
+    if not splits and 2 * direct <= len(labelled) and depth:
+        inner = [domain for child in labelled or folder.folders for domain in recognise(child, task, depth - 1)]
+        if inner and not by_camera(labelled, inner, task):
+            return [domain for domain in inner if not domain.task_is_a_guess] or inner
+    if not (splits or len(labelled) > 1):
+        if task != "classification" and any(map(reid_layouts.parse_name, folder.images)):
+            return [guessed(reid_layouts.identity_folders(folder))]
+        return recognise(labelled[0], task, depth - 1) if labelled and depth else []
+    if task == "reid" or (task is None and look_like_identities(labelled)):
+        return [guessed(reid_layouts.split_folders(folder, reid=True) or reid_layouts.identity_folders(folder))]
+    return [guessed(class_folders(folder))]
+
+
+def guessed(domain: Domain) -> Domain:
+    domain.task_is_a_guess = True
+    return domain
+
+
+def by_camera(folders: list[Folder], inner: list[Domain], task: str | None) -> bool:
+    """Whether these are IDENTITY/CAMERA/image folders, and not several domains side by side."""
+    if task == "classification" or len(folders) < 2 or not all(domain.task_is_a_guess for domain in inner):
+        return False
+    return task == "reid" or look_like_identities(folders)
+
+
+def look_like_identities(folders: list[Folder]) -> bool:
+    """Names such as 0007 or person12, more numbers than there are digits, or cameras in the images' names."""
+    names = [plain(folder.name) for folder in folders]
+    if all(map(IDENTITY_FOLDER.fullmatch, names)) or (len(names) > 10 and all(map(str.isdigit, names))):
+        return bool(names)
+    paths = (parts for folder in folders for parts, _ in folder.walk())
+    return all(any(reid_layouts.CAMERA.search(part) for part in parts) for parts in paths)
+
+
+def choose(name: str, found: list[Domain], cuhk03: str | None) -> Domain:
+    variants = {v: [d for d in found if d.layout.startswith("CUHK03") and v in d.layout] for v in CUHK03_VARIANTS}
+    present = [variant for variant, domains in variants.items() if domains]
+    if present and cuhk03 and cuhk03 not in present:
+        raise UserError(f"--cuhk03 {cuhk03}: {name} has only {' and '.join(present)}")
+    if present and not cuhk03 and len(present) > 1 and "classic" in present:
+        raise UserError(f"{name} holds several protocols of CUHK03. Choose one with --cuhk03 {'|'.join(present)}")
+    found = variants[cuhk03 or present[0]] if present else found
+    found = list({os.path.realpath(domain.root): domain for domain in found}.values())
+    if len(found) > 1:
+        raise UserError(f"{name} holds several data sets. Name one of them: {some(d.root for d in found)}")
+    return found[0]
+
+
+def compare_counts(domain: Domain, name: str) -> None:
+    counts = tuple(len(samples) for samples in domain.splits.values())
+    hints = [plain(part) for part in (Path(name).name, domain.root.name, domain.layout.split()[0].removesuffix("-NP"))]
+    if domain.task == "classification":
+        expected = PACS_IMAGES.get(plain(domain.root.name))
+        if expected and "pacs" in plain(str(domain.root)) and counts[1] != expected:
+            domain.notes.append(f"counts differ from the release of PACS, which has {expected:,} images here")
+        return
+    for key, known in KNOWN.items():
+        is_it = name.upper() == key or any(re.fullmatch(known.folder, hint) for hint in hints)
+        if is_it and counts not in known.releases and "classic" not in domain.layout:
+            release = "{:,} train, {:,} query and {:,} gallery".format(*known.releases["labeled" in domain.layout and key == "C3"])
+            domain.notes.append(f"counts differ from the release of {known.title}, which has {release}")
+            return
+
+
+def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str | None = None) -> Domain:
+    """`task` decides whether bare folders of images are identities or classes; without it, their names do."""
+    paths, found = locate(name, data_dir.expanduser()), []
+    for path in paths:
+        if path.is_dir():
+            found += classes_in(path) if task == "classification" else recognise(Folder(path), task)
+        elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
+            if (listed := reid_layouts.csv_file(path, Folder(path.parent))) is None:
+                raise UserError(f"{path} has no header row with the columns path, identity, camera and split")
+            found.append(listed)
+    if not found:
+        raise nothing_in(name, paths[0])
+    domain = choose(name, found, cuhk03)
+    domain.name = name
+    if not any(domain.splits.values()) and not domain.misnamed:
+        raise nothing_in(name, domain.root, "".join(f"{note}. " for note in domain.notes))
+    for samples in domain.splits.values():  # one order, however the file system or a list had them
+        samples.sort(key=lambda s: (natural(s.label), natural(s.camera), fold(os.path.basename(s.path)), s.path))
+    if (domain.root / GENERATED).is_file():
+        domain.layout += ", generated data"
+    compare_counts(domain, name)
+    return domain
+
+
+def classes_in(path: Path) -> list[Domain]:
+    """A re-ID layout stays one even when classes were asked for, so that the mismatch can be reported."""
+    definite = [domain for domain in recognise(Folder(path), None) if not domain.task_is_a_guess]
+    return definite or recognise(Folder(path), "classification")
+
+
+def nothing_in(name: str, path: Path, why: str = "") -> UserError:
+    files = [file for level in Folder(path).levels(2) for f in level for file in f.files] if path.is_dir() else [path.name]
+    if any(plain(file) == "cuhk03mat" for file in files):
+        return UserError(
+            f"{path} has only cuhk-03.mat, which holds no image files. Get CUHK03-NP from {CUHK03_NP}, or let "
+            "open-reid unpack the .mat file into images/, meta.json and splits.json for the classic protocol."
+        )
+    known = KNOWN.get(name.upper())
+    if archives := [file for file in files if file.lower().endswith((".zip", ".tar", ".gz", ".tgz", ".rar", ".7z"))]:
+        why += f"Unpack {archives[0]} first. "
+    expected = f"{known.expected}, from {known.home}" if known else "one of the layouts in docs/data.md"
+    return UserError(f"found no labelled images in {path}. {why}Expected {expected}. --demo needs no data.")
+
+
+def read_domains(names: list[str], data_dir: Path, task: str | None = None, cuhk03: str | None = None) -> list[Domain]:
+    """Domains of one task. Bare folders follow any domain whose layout leaves no doubt."""
+    domains = [read_domain(name, data_dir, task, cuhk03) for name in names]
+    task = task or next((domain.task for domain in domains if not domain.task_is_a_guess), None)
+    if task:
+        domains = [read_domain(d.name, data_dir, task, cuhk03) if d.task != task else d for d in domains]
+    if len({task or domains[0].task} | {domain.task for domain in domains}) > 1:
+        tasks = ", ".join(f"{domain.name} is for {domain.task}" for domain in domains)
+        raise UserError(f"the data and the task do not agree: {tasks}. For bare folders, --task says which they are.")
+    return domains

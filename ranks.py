@@ -1,0 +1,153 @@
+"""Clients on several processes or hosts, under torchrun. Rank 0 is the server."""
+
+import contextlib
+import io
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from data import sources_of_clients
+from errors import UserError
+from federated import Link, State, weighted_average
+from settings import Settings
+
+PATIENCE = timedelta(days=7)  # a rank may wait long for a slow one; a dead one is found by its missing heartbeat
+
+
+def sources_of_rank(link: Link, sources: int, everything: bool) -> list[int]:
+    """The sources that a rank opens. With more ranks than sources, several ranks share one."""
+    return [i for i in range(sources) if everything or i % link.size == link.rank % sources]
+
+
+def ranks_of_clients(link: Link, s: Settings) -> list[int]:
+    if s.partition == "multi":
+        return [client % link.size for client in range(s.clients)]
+    source_of, ranks = sources_of_clients(s.clients, len(s.sources)), []
+    for client, source in enumerate(source_of):
+        able = range(source % link.size, link.size, len(s.sources))[: 1 if link.size <= len(s.sources) else None]
+        ranks.append(able[(client - source_of.index(source)) % len(able)])
+    return ranks
+
+
+class Ranks(Link):
+    """Values travel as torch.save bytes and are read with weights_only, so a message never runs code."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
+        self.wire = device if device.type == "cuda" else torch.device("cpu")
+
+    def move(self, value: Any, sending: bool, transfer: Callable[[torch.Tensor], Any]) -> Any:
+        buffer = io.BytesIO()
+        if sending:
+            torch.save(value, buffer)
+        length = torch.tensor([buffer.tell()], device=self.wire)
+        try:
+            transfer(length)
+            if sending:
+                payload = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(self.wire)
+            else:
+                payload = torch.empty(int(length), dtype=torch.uint8, device=self.wire)
+            transfer(payload)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ConnectionError("another rank has stopped") from error
+        if sending:
+            return value
+        return torch.load(io.BytesIO(payload.cpu().numpy().data), map_location=self.device, weights_only=True)
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        return self.move(value, self.rank == source, lambda tensor: dist.broadcast(tensor, source))
+
+    def gather(self, value: Any) -> list[Any]:
+        return [self.broadcast(value, source) for source in range(self.size)]
+
+    def from_server(self, value: Any) -> Any:
+        return self.broadcast(value, 0)
+
+    def average(self, weights: dict[int, int], mine: Iterable[int], make: Callable[[int], State]) -> State:
+        """All ranks train at once. The server then adds the uploads up in the single process's order."""
+        uploads = {i: {key: value.cpu() for key, value in make(i).items()} for i in weights if i in mine}
+        holder = self.merge(dict.fromkeys(uploads, self.rank))
+        if self.rank:
+            for upload in uploads.values():
+                self.move(upload, True, lambda tensor: dist.send(tensor, 0))
+            return self.from_server(None)
+
+        def receive(i: int) -> State:
+            return uploads.pop(i) if holder[i] == 0 else self.move(None, False, lambda t: dist.recv(t, holder[i]))
+
+        return self.from_server(weighted_average(map(receive, weights), weights.values()))
+
+
+class Heartbeat:
+    """Every rank counts up in the shared store. A rank ends itself when another's count stands still for too long,
+    even in the middle of a step or a blocked transfer; that is safe because every file is written atomically."""
+
+    def __init__(self, store: Any, link: Link, timeout: float) -> None:
+        self.store, self.link, self.timeout, self.done = store, link, timeout, threading.Event()
+        self.heard = {rank: (0, time.monotonic()) for rank in range(link.size) if rank != link.rank}
+        self.threads = [threading.Thread(target=job, daemon=True) for job in (self.beat, self.watch)]
+        for thread in self.threads:
+            thread.start()
+
+    def beat(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the store died with its rank, which `watch` will notice
+            while not self.done.wait(min(self.timeout / 8, 1)):
+                self.store.add(f"alive{self.link.rank}", 1)
+                for rank, (count, _) in self.heard.items():
+                    if (now := self.store.add(f"alive{rank}", 0)) != count:
+                        self.heard[rank] = (now, time.monotonic())
+
+    def watch(self) -> None:
+        while not self.done.wait(0.2):
+            if silent := [rank for rank, (_, when) in self.heard.items() if time.monotonic() - when > self.timeout]:
+                message = f"error: rank {silent[0]} has been silent for {self.timeout:g} s. Start all ranks again with --resume."
+                print(message, file=sys.stderr, flush=True)
+                os._exit(1)
+
+    def stop(self) -> None:
+        self.done.set()
+        self.threads[0].join(2)
+
+
+@contextlib.contextmanager
+def connect(device: torch.device, timeout: float) -> Iterator[Link]:
+    """The link that torchrun's environment asks for; without torchrun, the one-process link."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield Link()
+        return
+    if not dist.is_available():
+        raise UserError("this build of torch has no torch.distributed. Run without torchrun.")
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"fedstyle{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    link = Ranks(device)
+    heartbeat = Heartbeat(store, link, timeout)
+    try:
+        yield link
+        dist.destroy_process_group()
+    finally:
+        heartbeat.stop()
+
+
+@contextlib.contextmanager
+def together(link: Link) -> Iterator[None]:
+    """A block with no communication in it. A user's mistake on any rank is raised on all of them."""
+    problem = None
+    try:
+        yield
+    except UserError as error:
+        if link.size == 1:
+            raise
+        problem = f"rank {link.rank}: {error}"
+    if problems := [problem for problem in link.gather(problem) if problem]:
+        raise UserError(problems[0])
