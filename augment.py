@@ -31,24 +31,20 @@ def unnormalise(x: Tensor) -> Tensor:
     return x * std + mean
 
 
-def to_float(pixels: Tensor) -> Tensor:
-    """uint8 [B, H, W, 3] -> [B, 3, H, W] in [0, 1], channels-last."""
-    return pixels.permute(0, 3, 1, 2) / 255
-
-
 def to_input(pixels: Tensor) -> Tensor:
-    """What a network sees at test time."""
-    return normalise(to_float(pixels))
+    """What a network sees at test time: uint8 [B, H, W, 3] -> normalised [B, 3, H, W]."""
+    return normalise(pixels.permute(0, 3, 1, 2).contiguous() / 255)
 
 
 def flip_and_crop(pixels: Tensor, flip: float, pad: int) -> Tensor:
-    """Mirror with probability `flip`, pad with black and crop back to size, in one gather of uint8 [B, H, W, 3]."""
-    (b, h, w, _), device = pixels.shape, pixels.device
+    """Mirror with probability `flip`, pad with black and crop back to size: [B, 3, H, W] of any type."""
+    (b, _, h, w), device = pixels.shape, pixels.device
     top, left = torch.randint(2 * pad + 1, (2, b, 1), device=device)
     rows, columns = top + torch.arange(h, device=device), left + torch.arange(w, device=device)
     columns = torch.where(torch.rand(b, 1, device=device) < flip, columns.flip(1), columns)
-    padded = F.pad(pixels, (0, 0, pad, pad, pad, pad))
-    return padded[torch.arange(b, device=device)[:, None, None], rows[:, :, None], columns[:, None, :]]
+    padded = F.pad(pixels, (pad, pad, pad, pad))
+    padded = padded.gather(2, rows[:, None, :, None].expand(b, 3, h, w + 2 * pad))
+    return padded.gather(3, columns[:, None, None, :].expand(b, 3, h, w))
 
 
 def translate(x: Tensor, p: float) -> Tensor:
@@ -94,7 +90,7 @@ class Augment:
     erase: float = 0.0
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        x = to_float(flip_and_crop(pixels, self.flip, self.pad))
+        x = flip_and_crop(pixels.permute(0, 3, 1, 2).contiguous(), self.flip, self.pad) / 255
         if self.translate:
             x = translate(x, self.translate)
         if self.jitter:

@@ -95,8 +95,8 @@ class Extractor(nn.Module):
 
     def pool(self, maps: Tensor) -> Tensor:
         """The average of each horizontal stripe: [B, C, H, W] -> [B, stripes * C]."""
-        rows = maps.permute(0, 2, 3, 1).mean(2)  # [B, H, C]; in this order the gradient comes back channels-last
-        return torch.cat([stripe.mean(1) for stripe in rows.tensor_split(self.spec.stripes, 1)], 1)
+        rows = F.avg_pool2d(maps, (1, maps.shape[3]))  # unlike mean(), it hands back a channels-last gradient
+        return torch.cat([stripe.mean((2, 3)) for stripe in rows.tensor_split(self.spec.stripes, 2)], 1)
 
     def head(self, maps: Tensor, labels: Tensor | None = None) -> Tensor:
         pooled = self.pool(maps)
