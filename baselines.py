@@ -160,7 +160,7 @@ class MixStyle(Client):
         return mix(styles)
 
     def restyle(self, x: Tensor, y: Tensor, stage: int) -> tuple[Tensor, Tensor]:
-        if coin(0.5):
+        if stage in self.settings.style_stages and coin(0.5):
             styles = style_of(x)
             x = adain(x, styles, self.perturb(styles))
         return x, y

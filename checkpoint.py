@@ -75,13 +75,17 @@ def load_file(path: Path, kind: str) -> dict[str, Any]:
                 raise zipfile.BadZipFile(member)
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive or pickle can raise nearly anything
-        raise UserError(f"{path} is truncated, damaged or not a fedstyle {kind}. Use a whole copy of {kind}.pt.") from error
+        raise UserError(
+            f"{path} is truncated, damaged or not a fedstyle {kind}. Use a whole copy of {kind}.pt."
+        ) from error
     found = content.get("format") if isinstance(content, dict) else None
     if not isinstance(found, str) or found != f"fedstyle {kind}" or not isinstance(content.get("version"), int):
         what = f"a {found}" if found in ("fedstyle model", "fedstyle checkpoint") else "some other file"
         raise UserError(f"{path} is {what}, not a fedstyle {kind}. Use the {kind}.pt of a run.")
     if content["version"] > FORMAT_VERSION:
-        raise UserError(f"{path} has the newer format {content['version']}; this reads {FORMAT_VERSION}. Upgrade fedstyle.")
+        raise UserError(
+            f"{path} has the newer format {content['version']}; this reads {FORMAT_VERSION}. Upgrade fedstyle."
+        )
     return content
 
 
@@ -167,11 +171,13 @@ class RunFolder:
         results = [] if self.suffix else [self.path / name for name in ("result.json", "model.pt", "metrics.jsonl")]
         return any(path.exists() for path in (self.checkpoint, self.pending, *results))
 
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
+    def create(self) -> None:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
         with locked(self.path / f".lock{self.suffix}"):
             try:
                 with writing(self.path):

@@ -16,6 +16,11 @@ def class_name(folder: str) -> str:
     return "_".join(fold(folder).replace("-", " ").split())
 
 
+def a_split(root: Folder) -> Folder | None:
+    """A split folder, if there is one. A folder called train with no subfolders is a class of vehicles."""
+    return next((split for name in SPLIT_FOLDERS if (split := root.folder(name)) and split.folders), None)
+
+
 def read_classes(domain: Domain, folder: Folder | None) -> list[Sample]:
     samples = []
     for parts, path in folder.unwrapped().walk() if folder else ():
@@ -58,7 +63,7 @@ def class_folders(root: Folder) -> Domain:
     """As in Dassl, a source trains on its train split. A target is tested on its test folder if it has one, and
     otherwise on all its images."""
     domain = Domain(root.path, "class folders", "classification", {})
-    if root.folder(*SPLIT_FOLDERS):
+    if a_split(root):
         train = read_classes(domain, root.folder("train", "full"))
         test = read_classes(domain, root.folder("test"))
         domain.layout += ", tested on test/" if test else ", tested on all splits"

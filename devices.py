@@ -27,7 +27,9 @@ def pick_device(s: Settings) -> torch.device:
         return torch.device(kind)
     device = torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
     if device.index >= torch.cuda.device_count():
-        raise UserError(f"there is no {device}: this machine has {torch.cuda.device_count()} GPUs, and each rank needs one")
+        raise UserError(
+            f"there is no {device}: this machine has {torch.cuda.device_count()} GPUs, and each rank needs one"
+        )
     torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = s.precision != "fp32"

@@ -33,7 +33,9 @@ def starting_extractor(method: type[Client], s: Settings) -> Extractor:
     return pretrained_extractor(spec, s.weights)
 
 
-def new_client(method: type[Client], start: Extractor, classes: int, s: Settings, turn: Turn, device: torch.device) -> Client:
+def new_client(
+    method: type[Client], start: Extractor, classes: int, s: Settings, turn: Turn, device: torch.device
+) -> Client:
     extractor = copy.deepcopy(start)
     extractor.bf16 = uses_bf16(s, device)
     return method(Model(extractor, classes, s.margin), s, turn).to(device)
@@ -75,7 +77,9 @@ def resume(folder: RunFolder, record: Record, federation: Federation) -> None:
     with together(link):
         saved = folder.saved_rounds()
         if not saved and folder.holds_a_run():
-            raise UserError(f"{folder.path} holds results but no {folder.checkpoint.name} to resume. Choose another --out.")
+            raise UserError(
+                f"{folder.path} holds results but no {folder.checkpoint.name} to resume. Choose another --out."
+            )
         for path in saved.values():
             check_resumable(load_file(path, "checkpoint"), record, folder.path)
     everyone = link.gather(list(saved))
@@ -85,7 +89,9 @@ def resume(folder: RunFolder, record: Record, federation: Federation) -> None:
         federation.state, record.metrics = content["server"], content["metrics"]
         say(f"resuming after round {len(record.metrics)}")
     elif any(round > 0 for rounds in everyone for round in rounds):
-        raise UserError(f"the ranks have no saved round in common: they have {everyone}. Restore the missing checkpoint.")
+        raise UserError(
+            f"the ranks have no saved round in common: they have {everyone}. Restore the missing checkpoint."
+        )
     else:
         say(f"{folder.path} has no checkpoint yet, so the run starts from its beginning")
 
@@ -121,7 +127,9 @@ def run_rounds(federation: Federation, folder: RunFolder, record: Record) -> Non
             progress.end_round(list(clients), means)
 
 
-def train(plan: Plan, link: Link, device: torch.device, folder: RunFolder, command: dict[str, Any], resuming: bool) -> None:
+def train(
+    plan: Plan, link: Link, device: torch.device, folder: RunFolder, command: dict[str, Any], resuming: bool
+) -> None:
     started = time.monotonic()
     with together(link):
         start = starting_extractor(plan.method, plan.settings)
@@ -181,7 +189,9 @@ def evaluate_saved(path: Path, s: Settings, place: str, device: torch.device, ou
     model = load_model(path, device)
     domain = read_domain(place, Path(s.data_dir), model.spec.task, s.cuhk03)
     if domain.task != model.spec.task:
-        raise UserError(f"{path} is a model for {model.spec.task}, but {place} is for {domain.task}. Choose another --target.")
+        raise UserError(
+            f"{path} is a model for {model.spec.task}, but {place} is for {domain.task}. Choose another --target."
+        )
     domain.name = s.target or place
     check_names(domain, s.skip_bad)
     target = Target(domain, Loader(s, model.spec.size), model.classes, s.any_camera)
@@ -204,7 +214,9 @@ def check_data(plan: Plan) -> None:
         print(domain, *(f"  bad: {problem}" for problem in domain.misnamed + domain.unreadable), sep="\n", flush=True)
         problems += len(domain.misnamed + domain.unreadable)
     if problems and not s.skip_bad:
-        raise UserError(f"{problems:,} bad images, listed above. Replace them, or pass --skip-bad to go on without them.")
+        raise UserError(
+            f"{problems:,} bad images, listed above. Replace them, or pass --skip-bad to go on without them."
+        )
     if plan.sources:
         load_data(plan, Link(), torch.device("cpu"))
     elif plan.target:

@@ -170,7 +170,9 @@ def table_rows(text: str, columns: dict[str, tuple[str, ...]], needed: int) -> l
         try:
             for header in reader:
                 headings = [plain(cell) for cell in header]
-                places = {c: headings.index(name) for c, names in columns.items() for name in names[::-1] if name in headings}
+                places = {
+                    c: headings.index(name) for c, names in columns.items() for name in names[::-1] if name in headings
+                }
                 if all(column in places for column in list(columns)[:needed]):
                     return [
                         (reader.line_num, {c: row[i].strip() if i < len(row) else "" for c, i in places.items()})

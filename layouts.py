@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import reid_layouts
-from class_layouts import SPLIT_FOLDERS, class_folders
+from class_layouts import a_split, class_folders
 from domain import Domain, natural
 from errors import UserError, some
 from files import Folder, fold, plain
@@ -112,9 +112,9 @@ def recognise(folder: Folder, task: str | None, depth: int = 4) -> list[Domain]:
         for reader in readers:
             if domain := reader(folder):
                 return [domain]
-        if domain := reid_layouts.split_folders(folder, reid=task == "reid"):
+        if domain := reid_layouts.split_folders(folder):
             return [domain]
-    splits = folder.folder(*SPLIT_FOLDERS)
+    splits = a_split(folder)
     labelled = [child for child in (splits.unwrapped() if splits else folder).folders if any(child.walk())]
     direct = sum(bool(child.images) for child in labelled)
     if not splits and 2 * direct <= len(labelled) and depth:
@@ -126,7 +126,8 @@ def recognise(folder: Folder, task: str | None, depth: int = 4) -> list[Domain]:
             return [guessed(reid_layouts.identity_folders(folder))]
         return recognise(labelled[0], task, depth - 1) if labelled and depth else []
     if task == "reid" or (task is None and look_like_identities(labelled)):
-        return [guessed(reid_layouts.split_folders(folder, reid=True) or reid_layouts.identity_folders(folder))]
+        domain = reid_layouts.split_folders(folder, reid=True) if splits else None
+        return [guessed(domain or reid_layouts.identity_folders(folder))]
     return [guessed(class_folders(folder))]
 
 
@@ -176,7 +177,9 @@ def compare_counts(domain: Domain, name: str) -> None:
     for key, known in KNOWN.items():
         is_it = name.upper() == key or any(re.fullmatch(known.folder, hint) for hint in hints)
         if is_it and counts not in known.releases and "classic" not in domain.layout:
-            release = "{:,} train, {:,} query and {:,} gallery".format(*known.releases["labeled" in domain.layout and key == "C3"])
+            release = "{:,} train, {:,} query and {:,} gallery".format(
+                *known.releases["labeled" in domain.layout and key == "C3"]
+            )
             domain.notes.append(f"counts differ from the release of {known.title}, which has {release}")
             return
 
@@ -212,7 +215,9 @@ def classes_in(path: Path) -> list[Domain]:
 
 
 def nothing_in(name: str, path: Path, why: str = "") -> UserError:
-    files = [file for level in Folder(path).levels(2) for f in level for file in f.files] if path.is_dir() else [path.name]
+    files = (
+        [file for level in Folder(path).levels(2) for f in level for file in f.files] if path.is_dir() else [path.name]
+    )
     if any(plain(file) == "cuhk03mat" for file in files):
         return UserError(
             f"{path} has only cuhk-03.mat, which holds no image files. Get CUHK03-NP from {CUHK03_NP}, or let "

@@ -49,7 +49,7 @@ def find_method(name: str) -> type[Client]:
     if name in METHODS:
         return METHODS[name]
     if not name.endswith(".py"):
-        close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name.lower(), METHODS, 1))
+        close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name.lower(), METHODS, 1, 0.5))
         raise UserError(f"there is no --method {name}.{close} Choose from {', '.join(METHODS)}, or give a .py file.")
     if not Path(name).is_file():
         raise UserError(f"--method {name}: no such file")

@@ -59,9 +59,17 @@ def check_distinct(sources: list[Domain], target: Domain | None) -> None:
         folders = {folder: os.path.realpath(folder) for folder in {os.path.dirname(path) for path in paths}}
         for path in paths:
             folder, name = os.path.split(path)
-            real = os.path.realpath(path) if os.path.islink(path) or path is paths[0] else os.path.join(folders[folder], name)
+            real = (
+                os.path.realpath(path)
+                if os.path.islink(path) or path is paths[0]
+                else os.path.join(folders[folder], name)
+            )
             if (other := owners.setdefault(real, domain)) is not domain:
-                problem = f"the target {domain.name} is also a source" if domain is target else f"{domain.name} is a source twice"
+                problem = (
+                    f"the target {domain.name} is also a source"
+                    if domain is target
+                    else f"{domain.name} is a source twice"
+                )
                 raise UserError(f"{problem}: it shares {real} with {other.name}. Drop one of them.")
 
 
@@ -76,7 +84,10 @@ def check_names(domain: Domain, skip_bad: bool) -> None:
 def match_classes(sources: list[Domain], target: Domain | None, link: Link) -> list[str]:
     """The union of the sources' classes. A domain that lacks some of them gets a note."""
     own = [(domain, {sample.label for sample in domain.splits["train"]}) for domain in sources]
-    classes = sorted({name for part in link.gather([n for _, names in own for n in names]) for name in part}, key=lambda n: (natural(n), n))
+    classes = sorted(
+        {name for part in link.gather([n for _, names in own for n in names]) for name in part},
+        key=lambda n: (natural(n), n),
+    )
     own += [(target, {sample.label for sample in target.splits["test"]})] if target else []
     for domain, names in own:
         if missing := [name for name in classes if name not in names]:
@@ -87,7 +98,11 @@ def match_classes(sources: list[Domain], target: Domain | None, link: Link) -> l
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """A setting that `old` is too old to have counts as its default."""
     old = asdict(Settings()) | dict(old)
-    return [f"{as_flag(name)} was {old[name]} and is {new[name]}" for name in new if name not in FREE and old[name] != new[name]]
+    return [
+        f"{as_flag(name)} was {old[name]} and is {new[name]}"
+        for name in new
+        if name not in FREE and old[name] != new[name]
+    ]
 
 
 def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Mapping[str, Path]) -> Plan:
@@ -96,13 +111,17 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
         name = given.get("method", Settings.method)
         method = find_method(name)
         if link.size > 1 and not method.federated:
-            raise UserError(f"--method {name} trains at one site, so there is nothing to spread. Run it without torchrun.")
+            raise UserError(
+                f"--method {name} trains at one site, so there is nothing to spread. Run it without torchrun."
+            )
         names = source_names(given, method)
         mine = sources_of_rank(link, len(names), everything=given.get("partition") == "multi")
         scored = (given.get("holdout") or given.get("target")) if link.rank == 0 else None
         wanted = [names[i] for i in mine] + ([scored] if scored else [])
         data_dir = Path(given.get("data_dir", Settings.data_dir))
-        domains = read_domains([str(places.get(n, n)) for n in wanted], data_dir, given.get("task"), given.get("cuhk03"))
+        domains = read_domains(
+            [str(places.get(n, n)) for n in wanted], data_dir, given.get("task"), given.get("cuhk03")
+        )
         for domain, wanted_name in zip(domains, wanted, strict=True):
             domain.name = wanted_name
         sources, target = domains[: len(mine)], domains[-1] if scored else None
@@ -115,10 +134,12 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
         digits = all(plain(domain.root.name) in DIGIT_DOMAINS for domain in domains)
         s = resolve(given | {"sources": names, "task": domains[0].task}, preset, digits, method.defaults)
         if method.convolutional_only and s.backbone == "vit":
-            raise UserError(f"--method {name} needs a convolutional backbone, not vit. Use --backbone resnet50, or another method.")
+            raise UserError(
+                f"--method {name} needs a convolutional backbone, not vit. Use --backbone resnet50, or another method."
+            )
         if name == "fedbn" and s.backbone == "convnet":
             raise UserError("--method fedbn needs BatchNorm layers, and convnet has none. Use --backbone tiny.")
-        if idle := set(range(link.size)) - set(ranks_of_clients(link, s)):
+        if names and (idle := set(range(link.size)) - set(ranks_of_clients(link, s))):
             raise UserError(f"rank {min(idle)} would have no client. Start fewer ranks, or raise --clients.")
     if unlike := [line for other in link.gather(asdict(s)) for line in differences(other, asdict(s))]:
         raise UserError(f"the ranks disagree: on another, {some(unlike)} here. Give all the same flags, and --task.")

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from data import sources_of_clients
 from errors import UserError
 from federated import Link, State, weighted_average
+from progress import say
 from settings import Settings
 
 PATIENCE = timedelta(days=7)  # a rank may wait long for a slow one; a dead one is found by its missing heartbeat
@@ -109,8 +109,7 @@ class Heartbeat:
     def watch(self) -> None:
         while not self.done.wait(0.2):
             if silent := [rank for rank, (_, when) in self.heard.items() if time.monotonic() - when > self.timeout]:
-                message = f"error: rank {silent[0]} has been silent for {self.timeout:g} s. Start all ranks again with --resume."
-                print(message, file=sys.stderr, flush=True)
+                say(f"error: rank {silent[0]} was silent for {self.timeout:g} s. Start all ranks again with --resume.")
                 os._exit(1)
 
     def stop(self) -> None:

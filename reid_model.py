@@ -1,7 +1,7 @@
 """The networks: a feature extractor in four stages, a classifier on top of it, and a trained model to use.
 
-    model = load_model("runs/demo/model.pt")
-    features = model.embed(["a.jpg", "b.jpg"])  # [2, D]; compare them by Euclidean distance
+model = load_model("runs/demo/model.pt")
+features = model.embed(["a.jpg", "b.jpg"])  # [2, D]; compare them by Euclidean distance
 """
 
 import os
@@ -182,5 +182,7 @@ def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu")
         model = TrainedModel(Extractor(Spec(**saved["spec"])), saved["classes"])
         model.load_state_dict(saved["state"])
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path} is damaged: its weights do not fit the network it describes. Copy it again.") from error
+        raise UserError(
+            f"{path} is damaged: its weights do not fit the network it describes. Copy it again."
+        ) from error
     return model.to(device)

@@ -1,9 +1,9 @@
 """Federated domain generalization: DACS, StableFDG and the methods they are compared with.
 
-  python run.py --demo                                  generated data, about a minute
-  python run.py --sources MS C2 C3 --target M           DACS with the paper's settings, data under ./data
-  python run.py --sources PACS/photo PACS/cartoon PACS/sketch --target PACS/art_painting --method stablefdg
-  python run.py --evaluate runs/NAME/model.pt --target C3
+python run.py --demo                                  generated data, about a minute
+python run.py --sources MS C2 C3 --target M           DACS with the paper's settings, data under ./data
+python run.py --sources PACS/photo PACS/cartoon PACS/sketch --target PACS/art_painting --method stablefdg
+python run.py --evaluate runs/NAME/model.pt --target C3
 """
 
 import argparse
@@ -32,10 +32,26 @@ LESS_MEMORY = "Lower --batch-size, --size or --cache-gb, use --precision bf16 on
 def make_parser() -> Parser:
     parser = Parser(description=__doc__, usage="%(prog)s --sources NAME [NAME ...] --target NAME [options]")
     presets, modes = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
-    presets.add_argument("--demo", dest="preset", action="store_const", const="demo", help="generate toy domains and train on them; add --task classification for that form")
-    presets.add_argument("--small", dest="preset", action="store_const", const="small", help="the tiny backbone and small images: minutes on one CPU thread")
-    modes.add_argument("--resume", action="store_true", help="continue the run in --out; with no --sources, its saved flags are used")
-    modes.add_argument("--check", action="store_true", help="decode all the data, print counts and problems, and train nothing")
+    presets.add_argument(
+        "--demo",
+        dest="preset",
+        action="store_const",
+        const="demo",
+        help="generate toy domains and train on them; add --task classification for that form",
+    )
+    presets.add_argument(
+        "--small",
+        dest="preset",
+        action="store_const",
+        const="small",
+        help="the tiny backbone and small images: minutes on one CPU thread",
+    )
+    modes.add_argument(
+        "--resume", action="store_true", help="continue the run in --out; with no --sources, its saved flags are used"
+    )
+    modes.add_argument(
+        "--check", action="store_true", help="decode all the data, print counts and problems, and train nothing"
+    )
     modes.add_argument("--evaluate", metavar="MODEL", type=Path, help="score a saved model.pt on --target")
     add_flags(parser)
     return parser
@@ -98,7 +114,9 @@ def dispatch(args: argparse.Namespace) -> None:
         folder = RunFolder(link.from_server(str(default_out(args, s))) if not s.out else s.out, link.rank)
         with together(link):
             if writes:
-                stack.enter_context(folder.claim())
+                folder.create()
+                if not args.evaluate:
+                    stack.enter_context(folder.claim())
                 if folder.holds_a_run() and not args.resume:
                     cure = "Choose" if args.evaluate else "Pass --resume to continue it, or choose"
                     raise UserError(f"{folder.path} already holds a run. {cure} another --out.")
@@ -153,7 +171,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"error: {error}.{how_to_resume(args, argv)}")
         return 1
     except (MemoryError, RuntimeError) as error:
-        if not any(words in repr(error) for words in ("MemoryError", "out of memory", "allocate memory", "enough memory", "bad_alloc")):
+        if not any(
+            words in repr(error)
+            for words in ("MemoryError", "out of memory", "allocate memory", "enough memory", "bad_alloc")
+        ):
             raise
         say(f"error: out of memory. {LESS_MEMORY}")
         return 2

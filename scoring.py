@@ -32,7 +32,9 @@ class Target:
     def check(self, names: Sequence[str], classes: Sequence[str]) -> None:
         domain = self.domain
         if missing := [name for name in names if not domain.splits[name]]:
-            raise UserError(f"{domain.name} has no {' or '.join(missing)} images, so it cannot be a target. Choose another.")
+            raise UserError(
+                f"{domain.name} has no {' or '.join(missing)} images, so it cannot be a target. Choose another."
+            )
         if domain.task != "reid":
             if unknown := sorted({sample.label for sample in domain.splits["test"]} - set(classes)):
                 raise UserError(
@@ -48,7 +50,9 @@ class Target:
         if not any(images[sample.label] > ignored[sample.label, self.camera(sample)] for sample in query):
             if self.any_camera:
                 raise UserError(f"no query of {domain.name} has a second image of its identity in the gallery")
-            raise UserError(f"no query of {domain.name} has a match in another camera. For single-camera data, pass --any-camera.")
+            raise UserError(
+                f"no query of {domain.name} has a match in another camera. For single-camera data, pass --any-camera."
+            )
 
     def camera(self, sample: Sample) -> str:
         """With the camera rule off each file counts as its own camera, so an image still cannot match itself."""
@@ -62,7 +66,9 @@ class Target:
             return {"accuracy": 100 * overall, "per_class": {name: 100 * part for name, part in per_class.items()}}
         query, gallery = (model.embed(split.images) for split in self.splits)
         if not (query.sum().isfinite() and gallery.sum().isfinite()):
-            raise UserError("the model gives non-finite features, so its training diverged. Train it with a lower --lr.")
+            raise UserError(
+                "the model gives non-finite features, so its training diverged. Train it with a lower --lr."
+            )
         cameras = [[self.camera(sample) for sample in split.samples] for split in self.splits]
         found = cmc_map(query, gallery, labels[0], labels[1], cameras[0], cameras[1])
         ranks = {f"rank{k}": 100 * float(found.cmc[k - 1]) for k in (1, 5, 10)}
@@ -72,5 +78,7 @@ class Target:
 def describe(score: dict[str, Any]) -> str:
     if "accuracy" in score:
         return f"accuracy {score['accuracy']:.1f}"
-    skipped = f"  ({score['skipped_queries']:,} queries have no match and are left out)" if score["skipped_queries"] else ""
+    skipped = (
+        f"  ({score['skipped_queries']:,} queries have no match and are left out)" if score["skipped_queries"] else ""
+    )
     return "mAP {mAP:.1f}  rank-1 {rank1:.1f}  rank-5 {rank5:.1f}  rank-10 {rank10:.1f}".format(**score) + skipped

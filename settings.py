@@ -19,7 +19,9 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
         value = kind(text)
         if not (math.isfinite(value) and low <= value <= high) or (above and value == low):
             limit = f" and at most {high:g}" if high < math.inf else ""
-            raise argparse.ArgumentTypeError(f"{text} is out of range: it must be {'above' if above else 'at least'} {low:g}{limit}")
+            raise argparse.ArgumentTypeError(
+                f"{text} is out of range: it must be {'above' if above else 'at least'} {low:g}{limit}"
+            )
         return value
 
     parse.__name__ = kind.__name__
@@ -88,6 +90,8 @@ class Settings:
     alpha: float = flag("stablefdg", 3.0, "the exploration level", type=WEIGHT)
     oversample: int | None = flag("stablefdg", None, "feature maps appended to a batch", type=number(int, 0, 4096), shown="the batch size")
 
+    style_stages: tuple[int, ...] = flag("model", (1, 2, 3), "where stablefdg, mixstyle and dsu change styles", type=int, choices=(1, 2, 3), nargs="+")
+
     prox_mu: float = flag("fedprox", 0.01, "weight of the proximal term", type=WEIGHT)
     moon_mu: float = flag("moon", 1.0, "weight of the contrastive term", type=WEIGHT)
 
@@ -128,9 +132,11 @@ DIGITS = dict(backbone="convnet", size=(32, 32), lr=0.02, clip=2.5, flip=0.0, tr
 _FROM_SCRATCH = dict(backbone="tiny", batch_size=32, lr=0.05, clients=0, per_round=0, epochs=None)
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("small", "reid"): dict(_FROM_SCRATCH, size=(64, 32), rounds=20, iters=30, milestones=(10, 15)),
-    ("small", "classification"): dict(_FROM_SCRATCH, size=(32, 32), rounds=20, iters=40, milestones=(10, 15)),
-    ("demo", "reid"): dict(_FROM_SCRATCH, size=(64, 32), rounds=8, iters=15, milestones=(6,)),
-    ("demo", "classification"): dict(_FROM_SCRATCH, size=(32, 32), rounds=8, iters=25, milestones=(6,)),
+    ("small", "classification"): dict(
+        _FROM_SCRATCH, size=(32, 32), lr=0.02, rounds=100, iters=10, milestones=(60, 80, 90)
+    ),
+    ("demo", "reid"): dict(_FROM_SCRATCH, size=(48, 24), lr=0.02, clip=5.0, rounds=20, iters=8, milestones=(15,)),
+    ("demo", "classification"): dict(_FROM_SCRATCH, size=(32, 32), rounds=20, iters=10, milestones=(15,)),
 }
 
 
@@ -186,7 +192,9 @@ def resolve(
 
 def validated(s: Settings) -> Settings:
     if s.per_round > s.clients:
-        raise UserError(f"--per-round {s.per_round} is more than the {s.clients} clients. Lower it, or raise --clients.")
+        raise UserError(
+            f"--per-round {s.per_round} is more than the {s.clients} clients. Lower it, or raise --clients."
+        )
     if s.partition == "single" and s.clients < len(s.sources):
         raise UserError(f"--clients {s.clients} is fewer than the sources. Raise it, or use --partition multi.")
     if s.task == "reid" and (s.batch_size % s.instances or s.batch_size < 2 * s.instances):

@@ -31,7 +31,8 @@ class StableFDG(Client):
 
     def begin(self, received: State) -> None:
         super().begin(received)
-        self.styles = StyleLearning(self.settings.alpha, self.settings.oversample, exploring=self.settings.explore)
+        s = self.settings
+        self.styles = StyleLearning(s.alpha, s.oversample, stages=s.style_stages if s.explore else ())
         self.styles.received = received or None
 
     def predict(self, x: Tensor, y: Tensor) -> Output:

@@ -12,6 +12,8 @@ the maps are then rewritten once, by AdaIN.
 (10, 3)
 """
 
+from collections.abc import Container
+
 import torch
 from torch import Tensor, nn
 
@@ -92,11 +94,14 @@ class StyleLearning(nn.Module):
     """Steps 2-4 for one forward pass; it does nothing in eval mode. Copies follow the originals in the batch.
 
     Nothing is shifted until `received` holds a summary. `copies` is the oversampling size; None is the batch size.
+    `stages` are those after which steps 3 and 4 may fire.
     """
 
-    def __init__(self, alpha: float = 3.0, copies: int | None = None, p: float = 0.5, exploring: bool = True) -> None:
+    def __init__(
+        self, alpha: float = 3.0, copies: int | None = None, p: float = 0.5, stages: Container[int] = (1, 2, 3)
+    ) -> None:
         super().__init__()
-        self.alpha, self.copies, self.p, self.exploring = alpha, copies, p, exploring
+        self.alpha, self.copies, self.p, self.stages = alpha, copies, p, stages
         self.received: dict[str, Tensor] | None = None
         self.oversampled = False
 
@@ -106,7 +111,7 @@ class StyleLearning(nn.Module):
         if stage == 1:
             self.oversampled = False
         summary = self.received if stage == 1 and coin(self.p) else None
-        fires = self.exploring and coin(self.p)
+        fires = stage in self.stages and coin(self.p)
         if summary is None and not fires:
             return x, labels
         old = style_of(x)

@@ -16,7 +16,11 @@ from reid_model import Extractor, Spec
 
 State = dict[str, Tensor]
 TORCHVISION = {"resnet50": "ResNet50_Weights", "resnet18": "ResNet18_Weights", "vit": "ViT_B_16_Weights"}
-ON_HUB = {"resnet50": "timm/resnet50.a1_in1k", "resnet18": "timm/resnet18.a1_in1k", "vit": "google/vit-base-patch16-224"}
+ON_HUB = {
+    "resnet50": "timm/resnet50.a1_in1k",
+    "resnet18": "timm/resnet18.a1_in1k",
+    "vit": "google/vit-base-patch16-224",
+}
 SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".tar")
 
 
@@ -69,7 +73,9 @@ def read_weights(source: str, backbone: str) -> State:
         raise
     except Exception as error:  # network, hub and unpickling errors share no base class
         problem = "read as plain tensors" if path.is_file() else "downloaded"
-        raise UserError(f"the weights {source} could not be {problem} ({type(error).__name__}). {cure(backbone)}") from error
+        raise UserError(
+            f"the weights {source} could not be {problem} ({type(error).__name__}). {cure(backbone)}"
+        ) from error
 
 
 def load_backbone(extractor: Extractor, state: State, source: str) -> None:
@@ -80,7 +86,9 @@ def load_backbone(extractor: Extractor, state: State, source: str) -> None:
             state["patches.pos_embedding"] = fit_positions(positions, extractor.stages[0].patches.grid)  # type: ignore[union-attr, arg-type]
     wanted = {key: value for stage in extractor.stages for key, value in stage.state_dict().items()}
     counters = [key for key in wanted if key.endswith("num_batches_tracked")]  # older files lack them
-    wrong = [key for key in wanted if key not in counters and getattr(state.get(key), "shape", None) != wanted[key].shape]
+    wrong = [
+        key for key in wanted if key not in counters and getattr(state.get(key), "shape", None) != wanted[key].shape
+    ]
     # A deeper network holds every layer of a shallower one, so extra layers are a misfit too.
     wrong += [key for key in state if key not in wanted and re.match(r"layer\d|encoder_layer", key)]
     if wrong:

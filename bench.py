@@ -1,0 +1,244 @@
+"""Speed and memory on any device, on random data. Each measurement runs in a process of its own.
+
+  python bench.py                        the paper's size: ResNet-50, 256x128, batch 64
+  python bench.py --small --threads 1
+  python bench.py --only steps --batch-size 16 --methods dacs eager-dacs
+
+Any other flag is one of run.py's, such as --backbone, --size, --task, --device, --precision or --compile.
+"""
+
+import copy
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+import run
+from dacs import DACS
+from data import Site
+from devices import fast_step, peak_memory_gb, pick_device
+from errors import Parser, UserError
+from evaluate import cmc_map
+from experiment import new_client, starting_extractor
+from federated import Client, State, Turn
+from images import Images
+from losses import authenticity_loss, diversity_loss, entropy
+from methods import find_method
+from progress import say
+from settings import COUNT, Settings, resolve
+from stm import channel_statistics
+from tables import as_markdown
+
+GALLERIES = {"market": (3368, 15913, 750), "msmt17": (11659, 82161, 3060)}  # queries, gallery images, identities
+
+
+class EagerDACS(DACS):
+    """The step to beat on a GPU: 15 passes, with a frozen copy of f_G made every step. It is run in fp32."""
+
+    def step(self, x: Tensor, y: Tensor) -> State:
+        f_G, f_L, phi = self.model, self.local, self.stm
+        assert f_L is not None
+        f_L.loss(f_L(x, y)).backward()
+        self.update(self.local_optimizer)
+        frozen, x_novel = copy.deepcopy(f_G).eval().requires_grad_(False), phi(x)
+        entropies = [entropy(f(images).logits) for f, images in ((frozen, x), (frozen, x_novel), (f_L, x_novel))]
+        loss = f_G.loss(f_G(x, y)) + f_G.loss(f_G(x_novel, y))
+        loss = loss + diversity_loss(*channel_statistics(x), phi.mu_hat, phi.sigma_hat)
+        (loss + self.settings.lambda_au * authenticity_loss(entropies[0], entropies[1], entropies[2])).backward()
+        self.update(self.optimizer)
+        self.local_optimizer.zero_grad()
+        return {"loss": loss.detach()}
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    wait = getattr(torch, device.type).synchronize
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
+class BarePasses:
+    """Records which stages a step runs on what, and replays those passes with nothing in between."""
+
+    def __init__(self, client: Client, x: Tensor, y: Tensor) -> None:
+        self.passes: list[list[tuple[torch.nn.Module, int, bool, bool]]] = []
+        self.x, self.bf16 = x, client.model.extractor.bf16
+        hooks = []
+        for stages in (module.stages for module in client.modules() if hasattr(module, "stages")):
+            hooks.append(stages[0].register_forward_pre_hook(lambda *_: self.passes.append([])))  # type: ignore[index, union-attr]
+            hooks += [stage.register_forward_pre_hook(self.record) for stage in stages]  # type: ignore[union-attr]
+        client.step(x, y)
+        for hook in hooks:
+            hook.remove()
+
+    def record(self, stage: torch.nn.Module, inputs: tuple[Tensor]) -> None:
+        self.passes[-1].append((stage, len(inputs[0]), stage.training, inputs[0].requires_grad))
+
+    def __call__(self) -> None:
+        for calls in self.passes:
+            _, _, training, from_stm = calls[0]
+            x = maps = self.x.detach().requires_grad_(from_stm)
+            with torch.autocast(x.device.type, torch.bfloat16, self.bf16):
+                for stage, batch, *_ in calls:
+                    maps = stage.train(training)(
+                        maps if batch == len(maps) else torch.cat([maps, maps[: batch - len(maps)]])
+                    )
+            gradient = maps.detach()
+            if from_stm:  # DACS takes an entropy back to x'
+                torch.autograd.grad(maps, x, gradient, retain_graph=training)
+            if training:
+                weights = [weight for stage, *_ in calls for weight in stage.parameters()]
+                torch.autograd.grad(maps, weights + [x] * from_stm, gradient)
+
+
+def time_step(s: Settings, repeats: int) -> list[str]:
+    """A step and its bare passes are timed in turn, from the same random draws."""
+    eager = s.method == "eager-dacs"
+    s = replace(s, precision="fp32", compile=False) if eager else s
+    method, device = EagerDACS if eager else find_method(s.method), pick_device(s)
+    client = new_client(
+        method, starting_extractor(method, s), 751 if s.task == "reid" else 7, s, Turn(1, first=False), device
+    )
+    x = torch.randn(s.batch_size, 3, *s.size, device=device).contiguous(memory_format=torch.channels_last)
+    y = torch.arange(s.batch_size, device=device) // s.instances % 7
+    with torch.no_grad():
+        client.begin(client.share(iter([(x, y)])))
+    recorded: list[Callable[[], None]] = []
+    for seed in range(1 if client.fixed_step else repeats):
+        torch.manual_seed(seed)
+        recorded.append(BarePasses(client, x, y) if not eager else lambda: None)
+    client.step(x, y)
+    step = fast_step(client)
+    for seed in range(max(repeats, 5) if s.compile or device.type == "cuda" else 0):  # compile and capture, untimed
+        torch.manual_seed(seed)
+        step(x, y)
+        recorded[seed % len(recorded)]()
+    steps, bare = [], []
+    for seed, passes in zip(range(repeats), cycle(recorded)):
+        torch.manual_seed(seed)
+        steps.append(seconds(lambda: step(x, y), device))
+        bare.append(seconds(passes, device))
+    ratio = "" if eager else f"{median(a / b for a, b in zip(steps, bare, strict=True)):.2f}"
+    return [
+        s.method,
+        f"{1000 * np.mean(steps):.0f} ± {1000 * np.std(steps):.0f}",
+        ratio,
+        gigabytes(peak_memory_gb(device)),
+    ]
+
+
+def gigabytes(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def time_input(s: Settings, repeats: int) -> list[str]:
+    device, rng, count = pick_device(s), np.random.default_rng(0), max(1024, 2 * s.batch_size)
+    table = np.stack([np.zeros(count, int), np.arange(count), np.arange(count) // 4, np.arange(count) % 2], 1)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{i}.jpg") for i in range(count)]
+        for path in paths:  # Market-1501's size
+            Image.fromarray(rng.integers(256, size=(16, 8, 3), dtype=np.uint8)).resize((64, 128)).save(path)
+        images = Images(paths, s.size, s.workers or torch.get_num_threads())
+        site = Site("bench", table, {0: images}, count, replace(s, iters=count // s.batch_size), device)
+
+        def rate(work: Callable[[], object], images: int) -> str:
+            return f"{images / median(seconds(work, device) for _ in range(repeats)):,.0f}"
+
+        def epoch() -> None:
+            for _ in site.batches(rng):
+                pass
+
+        streamed = rate(epoch, site.steps * s.batch_size)
+        return [rate(lambda: images.load(2**40), count), rate(epoch, site.steps * s.batch_size), streamed]
+
+
+def time_scoring(s: Settings, repeats: int, name: str, dim: int) -> list[str]:
+    """Identities overlap, so that matches lie far down the ranking as they do on an unseen domain."""
+    device, (queries, gallery, identities) = pick_device(s), GALLERIES[name]
+    torch.manual_seed(0)
+    ids, cameras = torch.randint(identities, (queries + gallery,)), torch.randint(6, (queries + gallery,))
+    features, centres = torch.randn(queries + gallery, dim, device=device), torch.randn(identities, dim, device=device)
+    for part, of in zip(features.split(1024), ids.split(1024), strict=True):
+        part += 0.25 * centres[of]
+    arguments = [half for values in (features, ids, cameras) for half in values.split([queries, gallery])]
+
+    def score() -> None:
+        cmc_map(*arguments)
+
+    def product() -> None:
+        for chunk in arguments[0].split(3368):
+            chunk @ arguments[1].T
+
+    before = peak_memory_gb(device)
+    times = [(seconds(score, device), after := peak_memory_gb(device), seconds(product, device))]
+    times += [(seconds(score, device), after, seconds(product, device)) for _ in range(repeats - 1)]
+    ours, bare = median(t[0] for t in times), median(t[2] for t in times)
+    extra = gigabytes(after - before if before and after else None)
+    return [f"{queries:,} x {gallery:,} x {dim:,}", f"{ours:.2f}", f"{bare:.2f}", f"{ours / bare:.2f}", extra]
+
+
+def alone(job: Callable[..., list[str]], *arguments: Any) -> list[str]:
+    """In a new process, so that its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(job, *arguments).result()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser, parts = Parser(description=__doc__), ["steps", "input", "scoring"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="(default: all)")
+    parser.add_argument(
+        "--methods",
+        nargs="+",
+        default=["fedpav", "dacs", "stablefdg", "dacs+stablefdg", "fedstyle"],
+        help="any of run.py's, or eager-dacs (default: %(default)s)",
+    )
+    parser.add_argument("--galleries", nargs="+", choices=GALLERIES, default=["market"], help="(default: market)")
+    parser.add_argument("--dim", type=COUNT, default=2048, help="feature length for scoring (default: 2048)")
+    parser.add_argument("--repeats", type=COUNT, default=5, help="(default: 5)")
+    args, rest = parser.parse_known_args(argv)
+    flags = run.make_parser().parse_args(rest)
+
+    def settings(method: str) -> Settings:
+        given = {"sources": ["random"], "weights": "none", "method": method} | run.given_flags(flags)
+        return resolve(given, flags.preset, method_defaults=find_method(method.removeprefix("eager-")).defaults)
+
+    try:
+        s = settings("fedpav")
+        device = pick_device(s)
+        name = (
+            torch.cuda.get_device_name(device)
+            if device.type == "cuda"
+            else f"{device}, {torch.get_num_threads()} threads"
+        )
+        print(f"{s.backbone}, {s.size[0]}x{s.size[1]}, batch {s.batch_size}; {name}; torch {torch.__version__}\n")
+        if "steps" in args.only:
+            rows = [alone(time_step, each, args.repeats) for each in list(map(settings, args.methods))]
+            print(as_markdown([["Method", "Step, ms", "Times its bare passes", "Peak memory, GB"], *rows]))
+        if "input" in args.only:
+            header = ["Images/s decoded", "Images/s to the device, cached", "Images/s, streamed"]
+            print(as_markdown([header, alone(time_input, s, args.repeats)]))
+        if "scoring" in args.only:
+            rows = [alone(time_scoring, s, args.repeats, gallery, args.dim) for gallery in args.galleries]
+            print(as_markdown([["Scoring", "Seconds", "Product alone", "Ratio", "GB beyond the features"], *rows]))
+    except UserError as error:
+        say(f"error: {error}")
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

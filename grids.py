@@ -1,0 +1,125 @@
+"""The papers' tables as grids of runs, with the figures that the papers publish for them."""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    name: str
+    flags: str
+    published: str = ""  # by column: mAP/rank-1, or accuracy
+    source: int | None = None  # train on this one of the column's sources alone
+
+
+class Column(NamedTuple):
+    name: str
+    sources: tuple[str, ...]
+    target: str
+
+
+class Grid(NamedTuple):
+    columns: list[Column]
+    rows: list[Row]
+
+
+def column(sources: str, target: str) -> Column:
+    return Column(f"{sources.replace(' ', '+')} to {target}", tuple(sources.split()), target)
+
+
+def leave_one_out(folder: str, domains: str, **published: str) -> Grid:
+    paths = {name: f"{folder}/{name}" for name in domains.split()}
+    columns = [Column(name, tuple(p for p in paths.values() if p != path), path) for name, path in paths.items()]
+    return Grid(columns, [Row(method, f"--method {method}", figures) for method, figures in published.items()])
+
+
+ABLATED = [column("MS C2 C3", "M"), column("MS M C2", "C3")]
+BASELINE = Row("Baseline", "--method fedpav", "25.4/49.4 22.5/24.3")
+COMPLETE = Row("DACS", "--method dacs", "36.3/61.2 30.7/34.1")
+
+GRIDS = {
+    "dacs-table1": Grid(
+        [column("MS C3 C2", "M"), column("C2 C3 M", "MS"), column("MS C2 M", "C3")],
+        [
+            Row("Single Model (1)", "--method single", "23.3/47.5 2.7/8.8 18.0/18.5", source=0),
+            Row("Single Model (2)", "--method single", "13.2/31.1 1.7/6.0 21.6/22.5", source=1),
+            Row("Single Model (3)", "--method single", "18.9/41.2 3.3/10.0 10.2/11.2", source=2),
+            Row("MOON", "--method moon", "26.8/51.1 4.8/14.5 20.9/22.5"),
+            Row("SCAFFOLD", "--method scaffold", "26.0/50.5 5.3/15.8 22.9/26.0"),
+            Row("FedPav", "--method fedpav", "25.4/49.4 5.2/15.5 22.5/24.3"),
+            Row("FedReID", "--method fedreid", "30.1/53.7 4.5/13.7 26.4/26.5"),
+            Row("MixStyle", "--method mixstyle", "31.2/53.5 5.5/16.0 28.6/31.5"),
+            Row("CrossStyle", "--method crossstyle", "32.5/59.6 4.6/14.0 27.8/28.0"),
+            Row("SNR", "--method snr", "32.7/59.4 5.1/15.3 28.5/30.0"),
+            Row("DACS", "--method dacs", "36.3/61.2 10.4/27.5 30.7/34.1"),
+            Row("SNR+DACS", "--method dacs+snr", "37.7/65.9 11.6/29.4 33.6/37.5"),
+            Row("Joint", "--method joint", "32.2/58.6 5.6/16.3 29.5/29.0"),
+            Row("FedPav (ViT)", "--method fedpav --backbone vit", "37.4/62.6 14.6/33.7 23.7/25.0"),
+            Row("CrossStyle (ViT)", "--method crossstyle --backbone vit", "41.4/65.8 17.9/40.8 31.0/38.4"),
+            Row("DACS (ViT)", "--method dacs --backbone vit", "45.4/70.7 20.3/44.2 36.6/42.1"),
+        ],
+    ),
+    "dacs-table2": Grid(
+        ABLATED,
+        [
+            BASELINE,
+            Row("RS", "--method dacs --random-style", "25.1/50.6 20.4/22.8"),
+            Row("DC", "--method dacs --lambda-au 0", "31.9/57.1 29.1/30.0"),
+            Row("AC", "--method dacs --lambda-div 0", "34.5/59.7 27.3/28.0"),
+            COMPLETE,
+        ],
+    ),
+    "dacs-table3": Grid(
+        ABLATED,
+        [
+            BASELINE,
+            Row("JSD", "--method dacs --distance jsd", "34.2/58.8 29.1/32.8"),
+            Row("KL", "--method dacs --distance kl", "33.6/56.8 28.0/30.4"),
+            Row("Channel level", "--method dacs --stm-level channel", "30.0/55.4 25.1/25.5"),
+            Row("H(f_G(x)) < H(f_G(x'))", "--method dacs --au-terms first", "33.3/58.4 27.0/29.2"),
+            Row("H(f_G(x')) < H(f_L(x'))", "--method dacs --au-terms second", "34.6/59.0 26.7/28.6"),
+            COMPLETE,
+        ],
+    ),
+    "stablefdg-pacs": leave_one_out(
+        "PACS",
+        "art_painting cartoon photo sketch",
+        fedavg="73.67 70.87 90.27 55.70",
+        fedbn="78.42 70.9 90.96 54.07",
+        mixstyle="79.10 76.30 90.10 60.63",
+        dsu="80.43 75.70 92.60 69.87",
+        feddg="71.20 71.40 90.70 59.20",
+        fedsr="76.40 71.25 93.25 60.55",
+        stablefdg="84.10 78.57 95.40 72.73",
+    ),
+    "stablefdg-vlcs": leave_one_out(
+        "VLCS",
+        "caltech labelme pascal sun",
+        fedavg="93.75 59.30 70.05 69.90",
+        fedbn="94.81 58.59 72.06 70.36",
+        mixstyle="95.20 60.40 72.10 69.93",
+        dsu="96.13 58.77 71.80 71.87",
+        feddg="95.3 57.5 72.8 69.8",
+        fedsr="92.10 60.50 70.75 71.65",
+        stablefdg="98.13 59.20 73.60 70.27",
+    ),
+    "stablefdg-office-home": leave_one_out(
+        "office_home",
+        "art clipart product real_world",
+        fedavg="57.27 48.23 72.77 74.60",
+        fedbn="57.56 48.13 72.65 74.57",
+        mixstyle="56.05 51.55 70.95 73.25",
+        dsu="58.55 52.60 71.60 73.15",
+        feddg="57.6 48.1 72.55 74.33",
+        fedsr="57.8 48.1 72.1 74.2",
+        stablefdg="57.57 54.30 72.33 74.97",
+    ),
+    "stablefdg-digits": leave_one_out(  # no FedBN row: this network has no BatchNorm to keep at home
+        "digits_dg",
+        "mnist mnist_m svhn syn",
+        fedavg="98.05 70.95 68.95 86.40",
+        mixstyle="97.75 74.25 70.85 85.50",
+        dsu="98.10 75.60 70.47 85.80",
+        feddg="97.97 72.13 71.03 87.87",
+        fedsr="98.00 73.00 68.50 86.70",
+        stablefdg="97.23 74.53 72.95 85.85",
+    ),
+}

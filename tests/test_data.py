@@ -1,0 +1,135 @@
+"""Decoding, sampling, splitting and augmentation."""
+
+import struct
+import zlib
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import main, picture, same_state, weights
+from PIL import Image
+from torch.testing import assert_close
+
+import augment
+import images
+from data import CAMERA, LABEL, SOURCE, identity_batches, partition, shuffled_batches
+from errors import UserError
+from settings import resolve
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16", "rotated"])
+def test_every_kind_of_image_decodes_like_plain_rgb(mode, tmp_path):
+    grey = np.arange(32, dtype=np.uint8).reshape(8, 4) * 8
+    path, plain = tmp_path / "image", Image.fromarray(grey)
+    if mode == "rotated":
+        exif = Image.Exif()
+        exif[0x0112] = 6
+        plain.transpose(Image.Transpose.ROTATE_90).save(path, "PNG", exif=exif)
+    elif mode == "I;16":
+        Image.fromarray(grey.astype(np.uint16) * 257).save(path, "PNG")
+    else:
+        plain.convert(mode).save(path, "TIFF" if mode == "CMYK" else "PNG")
+    assert (images.decode(path, (8, 4)) == grey[..., None]).all()
+
+
+@pytest.mark.parametrize("side", [8_000, 12_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header(side, tmp_path):
+    raw = bytearray(picture(tmp_path / "huge.png").read_bytes())
+    raw[16:24] = struct.pack(">II", side, side)
+    raw[29:33] = struct.pack(">I", zlib.crc32(raw[12:29]))
+    (tmp_path / "huge.png").write_bytes(raw)
+    with pytest.raises(UserError, match=r"huge.png.*50,000,000 pixels"):
+        images.decode(tmp_path / "huge.png", (8, 4))
+
+
+def test_the_cache_keeps_to_its_cap_and_bad_files_leave_no_gap(tmp_path):
+    paths = [picture(tmp_path / f"{i}.png", i) for i in range(7)]
+    paths[1].write_bytes(paths[1].read_bytes()[:60])
+    paths[4].write_bytes(b"")
+    store = images.Images(paths, (8, 4), workers=2)
+    assert list(store.load(3 * 96 + 50)) == [1, 4] and len(store.cache) == 3
+    assert all((store[i] == np.asarray(Image.open(paths[j]))).all() for i, j in enumerate([0, 2, 3, 5, 6]))
+
+
+def test_cached_images_are_decoded_once_and_streaming_gives_the_same_run(reid, tmp_path, monkeypatch):
+    decoded, decode = [], images.decode
+    monkeypatch.setattr(images, "decode", lambda path, size: decoded.append(path) or decode(path, size))
+    assert main(reid, "--out", tmp_path / "cached") == 0
+    assert len(decoded) == len(set(decoded)) == 16 + 16 + 12
+    assert main(reid, "--out", tmp_path / "streamed", "--cache-gb", 5e-6, "--workers", 2) == 0
+    assert len(decoded) > 3 * 44 and same_state(weights(tmp_path / "cached"), weights(tmp_path / "streamed"))
+
+
+def test_identity_batches():
+    labels = np.array([0] * 8 + [1] * 5 + [2])  # two cameras; one camera; one image
+    cameras = np.array([0, 1] * 4 + [0] * 6)
+    for rows in islice(identity_batches(labels, cameras, 2, 4, np.random.default_rng(0)), 50):
+        groups = rows.reshape(2, 4)
+        assert (labels[groups] == labels[groups[:, :1]]).all() and labels[rows[0]] != labels[rows[4]]
+        for first, *others in groups:
+            assert len({first, *others}) == (1 if labels[first] == 2 else 4)
+            assert labels[first] != 0 or (cameras[others] != cameras[first]).all()
+
+
+def test_no_batch_is_of_one():
+    first, second, third = islice(shuffled_batches(9, 4, np.random.default_rng(0)), 3)
+    assert len({*first, *second}) == 8 and len(third) == 4
+    assert len(next(shuffled_batches(3, 4, np.random.default_rng(0)))) == 3
+
+
+@pytest.mark.parametrize("task", ["reid", "classification"])
+@pytest.mark.parametrize("kind", ["single", "multi"])
+def test_partitions(kind, task):
+    tables = {
+        i: np.stack([np.full(n, i), np.arange(n), np.arange(n) // 3, np.zeros(n, int)], 1)
+        for i, n in enumerate((300, 600, 900))
+    }
+    s = resolve(dict(sources=list("abc"), task=task, clients=30, partition=kind))
+    shares = partition(tables, s)
+    assert sorted(map(tuple, np.concatenate(list(shares.values())))) == sorted(
+        map(tuple, np.concatenate(list(tables.values())))
+    )
+    domains = [len(set(share[:, SOURCE])) for share in shares.values()]
+    if kind == "single":
+        assert [len(share) for share in shares.values()] == [30] * 10 + [60] * 10 + [90] * 10 and max(domains) == 1
+        assert (partition({1: tables[1]}, s)[12] == shares[12]).all()  # a site needs no other site's data
+    else:
+        assert min(map(len, shares.values())) >= 15 and np.mean(domains) > 2
+    identities = sum(len(np.unique(share[:, [SOURCE, LABEL, CAMERA]], axis=0)) for share in shares.values())
+    assert (identities == 600) == (task == "reid")
+
+
+def test_flip_and_crop_gives_every_padded_crop_and_no_other():
+    image = torch.arange(1, 37).view(1, 3, 4, 3)
+    padded = F.pad(image, (1, 1, 1, 1))
+    crops = [padded[..., y : y + 4, x : x + 3] for y in range(3) for x in range(3)]
+    expected = torch.cat([*crops, *(crop.flip(3) for crop in crops)])
+    assert torch.equal(
+        augment.flip_and_crop(image.expand(400, -1, -1, -1), 0.5, 1).unique(dim=0), expected.unique(dim=0)
+    )
+
+
+def test_erasing_is_one_box_of_the_stated_size():
+    boxes = augment.erase(torch.zeros(2000, 3, 64, 32), 0.5)[:, 0] != 0
+    height, width, area = boxes.any(2).sum(1), boxes.any(1).sum(1), boxes.sum((1, 2))
+    erased = area > 0
+    assert (area == height * width).all() and erased.float().mean() == pytest.approx(0.5, abs=0.04)
+    assert 0.015 < area[erased].min() / 2048 < 0.03 and 0.37 < area.max() / 2048 < 0.42
+
+
+def test_translation_enlarges_by_an_eighth():
+    ramp = torch.arange(32.0).expand(200, 3, 32, 32)
+    slopes = augment.translate(ramp, 0.5)[:, 0, 0, 1:-1].diff().mean(1)
+    assert set((slopes * 1.125).round(decimals=3).tolist()) == {1, 1.125}
+
+
+def test_with_no_augmentation_a_batch_is_the_test_input():
+    pixels = torch.randint(256, (2, 5, 4, 3), dtype=torch.uint8)
+    expected = ((pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])).permute(
+        0, 3, 1, 2
+    )
+    assert_close(augment.Augment(flip=0)(pixels), expected)
+    assert_close(augment.to_input(pixels), expected)
+    assert augment.Augment(pad=1, erase=1)(pixels).is_contiguous(memory_format=torch.channels_last)
