@@ -88,16 +88,15 @@ class SCAFFOLD(Client):
 
     def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
         super().__init__(model, settings, turn)
-        self.w = shared_parameters(self)
-        self.c, self.c_i = (
-            nn.ParameterList(nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in self.w) for _ in range(2)
-        )
+        zeros = [nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in shared_parameters(self)]
+        self.c, self.c_i = nn.ParameterList(zeros), nn.ParameterList(copy.deepcopy(zeros))
 
     def uploads(self, key: str) -> bool:
         return key.startswith("c.") or super().uploads(key)
 
     def begin(self, received: State) -> None:
         super().begin(received)
+        self.w = shared_parameters(self)
         self.correction = [c - c_i for c, c_i in zip(self.c, self.c_i, strict=True)]
         self.gradient_sum = [torch.zeros_like(w) for w in self.w]
 

@@ -37,6 +37,7 @@ from images import Images
 from losses import authenticity_loss, diversity_loss, entropy
 from methods import find_method
 from progress import say
+from reid_model import Extractor
 from settings import COUNT, Settings, resolve
 from stm import channel_statistics
 from tables import as_markdown
@@ -78,7 +79,7 @@ class BarePasses:
         self.passes: list[list[tuple[torch.nn.Module, int, bool, bool]]] = []
         self.x, self.bf16 = x, client.model.extractor.bf16
         hooks = []
-        for stages in (module.stages for module in client.modules() if hasattr(module, "stages")):
+        for stages in (module.stages for module in client.modules() if isinstance(module, Extractor)):
             hooks.append(stages[0].register_forward_pre_hook(lambda *_: self.passes.append([])))  # type: ignore[index, union-attr]
             hooks += [stage.register_forward_pre_hook(self.record) for stage in stages]  # type: ignore[union-attr]
         client.step(x, y)

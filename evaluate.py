@@ -25,7 +25,9 @@ def _array(values: Any) -> np.ndarray:
 
 
 def _tensor(values: Any) -> Tensor:
-    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="CW"))
+    return (
+        values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    )
 
 
 def _codes(what: str, of_queries: Any, of_gallery: Any, query: Tensor, gallery: Tensor) -> tuple[Tensor, Tensor]:

@@ -156,7 +156,7 @@ def csv_file(path: Path, root: Folder) -> Domain | None:
     def parse(text: str) -> Domain | None:
         if (rows := table_rows(text, COLUMNS, needed=2)) is None:
             return None
-        domain, seen = empty(path, "CSV"), {}
+        domain, seen = empty(path, "CSV"), dict[tuple[str, str], int]()
         for line, row in rows:
             where = f"{path}, line {line}"
             if blank := [column for column, cell in row.items() if not cell]:

@@ -177,7 +177,8 @@ def resolve(
     if given.get("iters") and given.get("epochs"):
         raise UserError("give --iters or --epochs, not both")
     values |= {"iters": None} if given.get("epochs") else {"epochs": None} if given.get("iters") else {}
-    values = asdict(Settings(**values | {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}))
+    values |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    values = asdict(Settings(**values))
     if "weights" not in given and values["backbone"] in ("tiny", "convnet"):
         values["weights"] = "none"
     if values["random_style"]:

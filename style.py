@@ -84,7 +84,7 @@ def explore(styles: Tensor, copies: Tensor, alpha: float = 3.0) -> Tensor:
 
 def mix(styles: Tensor, concentration: float = 0.1) -> Tensor:
     """MixStyle (Zhou et al., ICLR 2021): each style mixed with a random other by a Beta draw."""
-    device = "cpu" if styles.is_mps else styles.device  # MPS has no Beta sampler
+    device = styles.device if styles.is_cuda else "cpu"  # not every device has a Beta sampler
     shape = torch.full((len(styles), 1, 1), concentration, device=device)
     weight = torch.distributions.Beta(shape, shape, validate_args=False).sample().to(styles)
     return torch.lerp(styles[torch.randperm(len(styles), device=styles.device)], styles, weight)

@@ -250,20 +250,21 @@ def test_fedsr_penalties():
 
 def test_each_participant_gets_the_message_of_another(classification, out, monkeypatch):
     received = []
-    monkeypatch.setattr(baselines.FedDG, "share", lambda c, batches: {"first image": next(batches)[0][0]})
+    monkeypatch.setattr(baselines.FedDG, "share", lambda c, batches: {"from": torch.initial_seed()})
     messages = Federation.messages
     monkeypatch.setattr(Federation, "messages", lambda f, round: received.append((f, messages(f, round))) or {})
     assert main(classification, "--method", "feddg", "--clients", 6, "--per-round", 4, "--rounds", 1, "--out", out) == 0
-    ((federation, got),) = received
-    own = {i: next(federation.sites[i].batches(federated.stream(1, 0, i, federated.SHARE)))[0][0] for i in got}
-    senders = [next(j for j in own if torch.equal(own[j], got[i]["first image"])) for i in got]
+    ((_, got),) = received
+    with_seed = {federated.stream(1, 0, i, federated.SHARE) and torch.initial_seed(): i for i in got}
+    senders = [with_seed[message["from"]] for message in got.values()]
     assert len(set(senders)) == 4 and all(i != j for i, j in zip(got, senders, strict=True))
 
 
 VARIANTS = {
     "dacs": "--random-style|--lambda-au 0|--lambda-div 0|--distance jsd|--distance kl|--stm-level channel"
     "|--au-terms first|--au-terms second|--input-norm|--stripes 2|--jitter 0.2|--erase 0|--seed 2",
-    "stablefdg": "--no-shift|--no-explore|--no-attention|--alpha 1|--oversample 3|--oversample 0|--style-stages 1|--stripes 2",
+    "stablefdg": "--no-shift|--no-explore|--no-attention|--alpha 1|--oversample 3|--oversample 0"
+    "|--style-stages 1|--stripes 2",
 }
 
 
@@ -272,7 +273,9 @@ def test_every_variant_flag_changes_training(method, reid, tmp_path):
     found = []
     for number, flags in enumerate(["", *VARIANTS[method].split("|")]):
         assert main(reid, "--method", method, flags.split(), "--out", tmp_path / str(number)) == 0
-        found.append(weights(tmp_path / str(number))["extractor.stages.0.block1.0.weight"].sum().item())
+        state = weights(tmp_path / str(number)) | private(tmp_path / str(number), 0)
+        trained = [state[key] for key in ("extractor.stages.0.block1.0.weight", "stm.mu_hat") if key in state]
+        found.append(sum(value.double().sum().item() for value in trained))
     assert len(set(found)) == len(found)
 
 
