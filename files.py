@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -109,7 +110,8 @@ class Folder:
                 parent, here = here, here._entries.get(part) or here._entries.get(fold(part))
         if isinstance(here, str):
             return os.path.join(parent.path, here)
-        return str(self.path / listed) if (self.path / listed).is_file() else None  # absolute, or with ..
+        paths = (self.path / unicodedata.normalize(form, listed) for form in ("NFC", "NFD"))  # absolute, or with ..
+        return next((str(path) for path in paths if os.path.isfile(path)), None)
 
 
 def parse_text(path: Path, parse: Callable[[str], T]) -> T:
@@ -138,7 +140,10 @@ def parse_text(path: Path, parse: Callable[[str], T]) -> T:
 
 
 def whole_number(text: str) -> str:
-    """'0007' and '7.0' are '7', since spreadsheets rewrite both. Other text is left alone."""
+    """'0007', '7.0' and '7e+00' are '7', since spreadsheets rewrite numbers. Other text is left alone."""
+    text = unicodedata.normalize("NFKC", text)
+    if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+[0-9]{2}", text):
+        text = f"{Decimal(text):f}"
     return str(int(match[1])) if (match := re.fullmatch(r"'?([+-]?[0-9]+)([.,]0+)?", text)) else text
 
 

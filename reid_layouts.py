@@ -23,6 +23,7 @@ COLUMNS = {
 MARKET_NAME = re.compile(r"(-1|[0-9]+)_c([0-9]+)", re.IGNORECASE)  # 0002_c1s1_000451_03.jpg
 MSMT17_NAME = re.compile(r"([0-9]+)_[0-9]+_([0-9]+)_[0-9]{4}[a-z]", re.IGNORECASE)  # 0000_045_12_0303morning_0006_2.jpg
 CAMERA = re.compile(r"(?:^|[\W_])c(?:am(?:era)?[ _-]?)?([0-9]+)(?![0-9])(?:s[0-9]|[\W_]|$)", re.IGNORECASE)
+NO_VALUE = re.compile(r"|NaN|nan|NA|N/A|NULL|null|None|#[A-Z/0]+[!?]?")  # as pandas, R, SQL and spreadsheets write it
 JUNK = "-1"
 
 
@@ -157,10 +158,12 @@ def csv_file(path: Path, root: Folder) -> Domain | None:
         if (rows := table_rows(text, COLUMNS, needed=2)) is None:
             return None
         domain, seen = empty(path, "CSV"), dict[tuple[str, str], int]()
+        if rows and "split" not in rows[0][1]:
+            domain.notes.append("it has no split column, so all its images are for training")
         for line, row in rows:
             where = f"{path}, line {line}"
-            if blank := [column for column, cell in row.items() if not cell]:
-                raise UserError(f"{where}: the {blank[0]} is empty")
+            if blank := [column for column, cell in row.items() if NO_VALUE.fullmatch(cell)]:
+                raise UserError(f"{where}: the {blank[0]} is {row[blank[0]] or 'empty'}. Fill it in, or drop the row.")
             if (split := splits.get(plain(row.get("split", "train")))) is None:
                 raise UserError(f"{where}: the split {row['split']!r} is not train, query or gallery")
             if (file := root.resolve(row["path"])) is None:

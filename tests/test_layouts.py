@@ -109,6 +109,7 @@ SAVED_AS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n,,\n")).encode(),
     "upper case": lambda text: text.upper().encode(),
     "title": lambda text: f"My list, made in 2024\n\n{text}".encode(),
+    "rewritten numbers": lambda text: text.replace(",1,", ",1.00E+00,").replace(",2,", ",2.0,").encode(),
     "no last newline": lambda text: text.strip().encode(),
 }
 
@@ -225,6 +226,8 @@ def test_a_csv_however_it_was_saved(saved, tmp_path, clean):
         ("013,2,gallery", "013,2,spare", "line 2: the split 'spare'"),
         ("013,2,gallery", ",2,gallery", "line 2: the identity is empty"),
         ("013,2,gallery", "013,2", "line 2: the split is empty"),
+        ("013,2,gallery", "NaN,2,gallery", "line 2: the identity is NaN"),
+        ("013,2,gallery", "013,#N/A,gallery", "line 2: the camera is #N/A"),
         ("13-2-1", "lost", "line 2: there is no file"),
         ("13-2-1", "13-1-1", "line 4: .* already on line 2"),
         ("identity", "colour", "no header"),
