@@ -36,12 +36,14 @@ def to_input(pixels: Tensor) -> Tensor:
     return normalise(pixels.permute(0, 3, 1, 2).contiguous() / 255)
 
 
-def flip_and_crop(pixels: Tensor, flip: float, pad: int) -> Tensor:
-    """Mirror with probability `flip`, pad with black and crop back to size: [B, 3, H, W] of any type."""
+def flip_and_crop(pixels: Tensor, flip: float, pad: int, edge: bool = False) -> Tensor:
+    """Mirror with probability `flip`, pad with black or the `edge` pixels, crop back: [B, 3, H, W] of any type."""
     (b, _, h, w), device = pixels.shape, pixels.device
     top, left = torch.randint(2 * pad + 1, (2, b, 1), device=device)
     rows, columns = top + torch.arange(h, device=device), left + torch.arange(w, device=device)
     columns = torch.where(torch.rand(b, 1, device=device) < flip, columns.flip(1), columns)
+    if edge:
+        rows, columns = rows.clamp(pad, pad + h - 1), columns.clamp(pad, pad + w - 1)
     padded = F.pad(pixels, (pad, pad, pad, pad))
     padded = padded.gather(2, rows[:, None, :, None].expand(b, 3, h, w + 2 * pad))
     return padded.gather(3, columns[:, None, None, :].expand(b, 3, h, w))
@@ -88,9 +90,10 @@ class Augment:
     translate: float = 0.0
     jitter: float = 0.0
     erase: float = 0.0
+    pad_edge: bool = False
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        x = flip_and_crop(pixels.permute(0, 3, 1, 2).contiguous(), self.flip, self.pad) / 255
+        x = flip_and_crop(pixels.permute(0, 3, 1, 2).contiguous(), self.flip, self.pad, self.pad_edge) / 255
         if self.translate:
             x = translate(x, self.translate)
         if self.jitter:

@@ -115,7 +115,7 @@ class Site:
             raise UserError(f"{name} would have {len(table)} images, and needs two. Use fewer --clients.")
         self.steps = s.steps(len(table))
         pad = round(10 * s.size[0] / 256) if s.pad is None else s.pad
-        self.augment = Augment(s.flip, pad, s.translate, s.jitter, s.erase)
+        self.augment = Augment(s.flip, pad, s.translate, s.jitter, s.erase, s.pad_edge)
 
     def __len__(self) -> int:
         return len(self.table)

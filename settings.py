@@ -73,6 +73,7 @@ class Settings:
 
     flip: float = flag("augmentation", 0.5, "probability of mirroring", type=FRACTION)
     pad: int | None = flag("augmentation", None, "pad by this many pixels, then crop at random", type=number(int, 0, 256), shown="10 per 256 of height")
+    pad_edge: bool = flag("augmentation", False, "pad by repeating the edge pixels, not with black")
     translate: float = flag("augmentation", 0.0, "probability of enlarging by an eighth and cropping", type=FRACTION)
     erase: float = flag("augmentation", 0.5, "probability of random erasing", type=FRACTION)
     jitter: float = flag("augmentation", 0.0, "how far saturation, brightness and gamma vary", type=number(float, 0, 0.9))
