@@ -95,7 +95,7 @@ class BarePasses:
             x = maps = self.x.detach().requires_grad_(from_stm)
             with torch.autocast(x.device.type, torch.bfloat16, self.bf16):
                 for stage, batch, *_ in calls:
-                    maps = stage.train(training)(
+                    maps = stage.train(training).requires_grad_(training)(
                         maps if batch == len(maps) else torch.cat([maps, maps[: batch - len(maps)]])
                     )
             gradient = maps.detach()

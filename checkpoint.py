@@ -25,8 +25,10 @@ State = dict[str, Tensor]
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError) as error:  # torch.save wraps the file's error in one of its own
+    except (OSError, RuntimeError) as error:  # torch.save wraps the file's error, or a Ctrl-C, in one of its own
         cause = error if isinstance(error, OSError) else error.__context__
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
         if not isinstance(cause, OSError):
             raise
         full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -35,10 +35,10 @@ class DACS(Client):
 
         # Stage 1: expert training
         if f_L is not None:
-            log["expert"] = f_L.train().loss(f_L(x, y))  # Eq. 7
+            log["expert"] = f_L.train().requires_grad_(True).loss(f_L(x, y))  # Eq. 7
             log["expert"].backward()  # [3]
             self.update(self.local_optimizer)
-            f_L.eval()  # frozen: x' must not move its BatchNorm statistics
+            f_L.eval().requires_grad_(False)  # frozen: x' must not move its BatchNorm statistics
 
         # Stage 2: joint optimisation. Eq. 8's first term goes back alone, to hold one set of activations at a time.
         original = self.predict(x, y)

@@ -50,7 +50,7 @@ class Loader:
                 f"{domain.name} has {len(bad):,} bad {split} images: {some(bad.values())}. "
                 "Replace them, or pass --skip-bad to go on without them. --check lists them all."
             )
-        domain.unreadable += bad.values()
+        domain.unreadable = list(dict.fromkeys([*domain.unreadable, *bad.values()]))  # splits may share images
         domain.splits[split] = [sample for position, sample in enumerate(samples) if position not in bad]
         return Split(domain.splits[split], images)
 

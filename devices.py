@@ -1,5 +1,6 @@
 """The device and its fast path: precision, torch.compile and CUDA graphs."""
 
+import gc
 import os
 import sys
 
@@ -81,6 +82,7 @@ class GraphedStep:
 def fast_step(client: Client) -> Step:
     if not client.settings.compile:
         return client.step
+    gc.collect()  # a compiled stage refers to itself, so earlier clients' models would linger on the device
     compile_stages(client)
     return GraphedStep(client.step) if client.fixed_step and next(client.parameters()).is_cuda else client.step
 

@@ -210,7 +210,6 @@ def check_data(plan: Plan) -> None:
     for domain in plan.domains:
         for split in domain.splits:
             loader.load(domain, split)
-        domain.unreadable = list(dict.fromkeys(domain.unreadable))
         print(domain, *(f"  bad: {problem}" for problem in domain.misnamed + domain.unreadable), sep="\n", flush=True)
         problems += len(domain.misnamed + domain.unreadable)
     if problems and not s.skip_bad:

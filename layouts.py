@@ -62,6 +62,7 @@ ALIASES = (  # Dassl's name and DomainBed's
     {"digitsdg", "digits"},
 )
 CUHK03_VARIANTS = ("detected", "labeled", "classic")
+UNPACKED_MAT = ("images_detected", "images_labeled")
 IDENTITY_FOLDER = re.compile(r"0\d{2,}|(id|pid|identity|p|person|ped)\d+")
 
 
@@ -194,7 +195,9 @@ def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str 
             if (listed := reid_layouts.csv_file(path, Folder(path.parent))) is None:
                 raise UserError(f"{path} has no header row with the columns path, identity, camera and split")
             found.append(listed)
-    if not found:
+    # Some toolkits unpack cuhk-03.mat into images_detected/ and images_labeled/, which are not two classes or people.
+    unpacked = [domain for domain in found if domain.task_is_a_guess and Folder(domain.root).folder(*UNPACKED_MAT)]
+    if not (found := [domain for domain in found if domain not in unpacked]):
         raise nothing_in(name, paths[0])
     domain = choose(name, found, cuhk03)
     domain.name = name
@@ -204,6 +207,8 @@ def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str 
         samples.sort(key=lambda s: (natural(s.label), natural(s.camera), fold(os.path.basename(s.path)), s.path))
     if (domain.root / GENERATED).is_file():
         domain.layout += ", generated data"
+    if cuhk03 and name.upper() == "C3" and not domain.layout.startswith("CUHK03"):
+        domain.notes.append(f"--cuhk03 {cuhk03} has no effect: this copy's folders do not say which protocol it is")
     compare_counts(domain, name)
     return domain
 
@@ -220,7 +225,7 @@ def nothing_in(name: str, path: Path, why: str = "") -> UserError:
     )
     if any(plain(file) == "cuhk03mat" for file in files):
         return UserError(
-            f"{path} has only cuhk-03.mat, which holds no image files. Get CUHK03-NP from {CUHK03_NP}, or let "
+            f"{path} has cuhk-03.mat, but no images in a layout that is read. Get CUHK03-NP from {CUHK03_NP}, or let "
             "open-reid unpack the .mat file into images/, meta.json and splits.json for the classic protocol."
         )
     known = KNOWN.get(name.upper())

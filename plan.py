@@ -1,6 +1,7 @@
 """From flags to a checked plan: the method, the settings, the domains, and this process's clients."""
 
 import os
+import platform
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -73,6 +74,15 @@ def check_distinct(sources: list[Domain], target: Domain | None) -> None:
                 raise UserError(f"{problem}: it shares {real} with {other.name}. Drop one of them.")
 
 
+def check_distinct_across_ranks(domains: list[Domain], link: Link) -> None:
+    """A rank sees only its own files, so ranks on one host compare their folders."""
+    names: dict[tuple[str, str], str] = {}
+    for part in link.gather([(platform.node(), os.path.realpath(domain.root), domain.name) for domain in domains]):
+        for host, root, name in part:
+            if names.setdefault((host, root), name) != name:
+                raise UserError(f"{names[host, root]} and {name} are the same folder, {root}. Drop one of them.")
+
+
 def check_names(domain: Domain, skip_bad: bool) -> None:
     if domain.misnamed and not skip_bad:
         raise UserError(
@@ -141,6 +151,7 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
             raise UserError("--method fedbn needs BatchNorm layers, and convnet has none. Use --backbone tiny.")
         if names and (idle := set(range(link.size)) - set(ranks_of_clients(link, s))):
             raise UserError(f"rank {min(idle)} would have no client. Start fewer ranks, or raise --clients.")
+    check_distinct_across_ranks(domains, link)
     if unlike := [line for other in link.gather(asdict(s)) for line in differences(other, asdict(s))]:
         raise UserError(f"the ranks disagree: on another, {some(unlike)} here. Give all the same flags, and --task.")
     if name in METHODS and link.rank == 0:

@@ -58,7 +58,9 @@ class Ranks(Link):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise ConnectionError("another rank has stopped") from error
+            raise ConnectionError(
+                f"another rank has stopped, or the link to it failed ({str(error).strip()[:300]})"
+            ) from error
         if sending:
             return value
         return torch.load(io.BytesIO(payload.cpu().numpy().data), map_location=self.device, weights_only=True)
@@ -130,6 +132,7 @@ def connect(device: torch.device, timeout: float) -> Iterator[Link]:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     link = Ranks(device)
+    link.gather(None)  # NCCL connects lazily, and a rank that is still starting must not count as silent
     heartbeat = Heartbeat(store, link, timeout)
     try:
         yield link

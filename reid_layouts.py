@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from domain import Domain, Sample
-from errors import UserError
+from errors import UserError, some
 from files import Folder, fold, parse_text, plain, read_list, table_rows, whole_number
 
 SPLIT_NAMES = {
@@ -45,11 +45,27 @@ def in_identity_folder(parts: tuple[str, ...], path: str) -> Sample:
     return Sample(path, whole_number(fold(parts[0])), named.camera if named else camera or fold("/".join(parts[1:-1])))
 
 
+def check_folders_agree(folder: Folder, named: list[tuple[str, str]]) -> None:
+    """In alice/001_c1.jpg, is the identity alice or 1? `named` has each image's subfolder and the number in its name.
+    The numbers are trusted if the subfolders are cameras, or if they only group whole identities."""
+    pairs = {(subfolder, number) for subfolder, number in named if not CAMERA.search(subfolder)}
+    subfolders, numbers = {subfolder for subfolder, _ in pairs}, {number for _, number in pairs}
+    if 1 < len(subfolders) < len(pairs) and (len(numbers) < len(pairs) or len(numbers) == len(named)):
+        raise UserError(
+            f"in {folder.path}, the identities may be the subfolders ({some(sorted(subfolders), 3)}) or the numbers "
+            "that start the images' names, and the two disagree. Rename the images like cam1_001.jpg if it is the "
+            "subfolders, or move the images out of them if it is the numbers."
+        )
+
+
 def read_split(domain: Domain, split: str, folder: Folder) -> None:
     """Images with Market-style names, or else a folder per identity."""
     found = [(parts, path, parse_name(path)) for parts, path in folder.unwrapped().walk()]
     by_name = not folder.unwrapped().folders or 2 * sum(named is not None for *_, named in found) > len(found)
-    if not by_name:
+    if by_name:
+        nested = [(parts[0], named.label) for parts, _, named in found if named and len(parts) > 1]
+        check_folders_agree(folder, nested)
+    else:
         domain.layout = "a folder per identity"
     for parts, path, named in found:
         sample = named if by_name else in_identity_folder(parts, path) if len(parts) > 1 else None
@@ -69,8 +85,8 @@ def split_folders(root: Folder, reid: bool = False) -> Domain | None:
         paths = (path for folder in folders.values() if folder for _, path in folder.walk())
         if not any(map(parse_name, paths)):
             return None
-    variant = plain(root.name)
-    domain = empty(root.path, f"CUHK03-NP ({variant})" if variant in ("detected", "labeled") else "Market-style")
+    variant = next((v for v in ("detected", "labeled") if v in map(plain, (root.name, root.path.resolve().name))), None)
+    domain = empty(root.path, f"CUHK03-NP ({variant})" if variant else "Market-style")
     for split, folder in folders.items():
         if folder:
             read_split(domain, split, folder)
@@ -119,6 +135,8 @@ def cuhk02(root: Folder) -> Domain | None:
     pairs = {n: pair.unwrapped() for n in range(1, 6) if (pair := root.folder(f"P{n}"))}
     if not any(pair.folder("cam1", "cam2") for pair in pairs.values()):
         return None
+    if any(re.fullmatch(r"p(?![1-5]$)[0-9]+", plain(folder.name)) for folder in root.folders):
+        return None  # with a p6, these are people and not camera pairs
     domain = empty(root.path, f"CUHK02 ({', '.join(f'P{n}' for n in pairs)})")
     for n, pair in pairs.items():
         for parts, path in pair.walk():
@@ -179,6 +197,9 @@ def csv_file(path: Path, root: Folder) -> Domain | None:
 
 
 def csv_in(root: Folder) -> Domain | None:
+    """Beside Market's own folders a table is taken for someone's notes, and is read only if it is named directly."""
+    if root.folder("bounding_box_train", "bounding_box_test"):
+        return None
     tables = [root.path / name for name in root.files if name.lower().endswith((".csv", ".tsv"))]
     domains = [domain for path in tables if (domain := csv_file(path, root))]
     if len(domains) > 1:

@@ -1,5 +1,6 @@
 """A model's score on a domain. This is the only place that a target's images reach."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -23,10 +24,17 @@ class Target:
 
     def __init__(self, domain: Domain, loader: Loader, classes: Sequence[str], any_camera: bool) -> None:
         self.domain, self.any_camera = domain, any_camera
+        self.pixels: dict[str, str] = {}  # each file's checksum
         names = ("query", "gallery") if domain.task == "reid" else ("test",)
         self.check(names, classes)
         self.splits = [loader.load(domain, name) for name in names]
-        if domain.unreadable:
+        if any_camera:
+            self.pixels = {
+                sample.path: str(zlib.crc32(split.images[i].data))
+                for split in self.splits
+                for i, sample in enumerate(split.samples)
+            }
+        if domain.unreadable or any_camera:
             self.check(names, classes)
 
     def check(self, names: Sequence[str], classes: Sequence[str]) -> None:
@@ -55,8 +63,8 @@ class Target:
             )
 
     def camera(self, sample: Sample) -> str:
-        """With the camera rule off each file counts as its own camera, so an image still cannot match itself."""
-        return sample.path if self.any_camera else sample.camera
+        """With the camera rule off each picture counts as its own camera, so it still cannot match itself or a copy."""
+        return self.pixels.get(sample.path, sample.path) if self.any_camera else sample.camera
 
     def score(self, model: TrainedModel) -> dict[str, Any]:
         """In percent."""

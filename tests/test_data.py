@@ -19,7 +19,7 @@ from errors import UserError
 from settings import resolve
 
 
-@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16", "rotated"])
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16", "16-bit PGM", "rotated"])
 def test_every_kind_of_image_decodes_like_plain_rgb(mode, tmp_path):
     grey = np.arange(32, dtype=np.uint8).reshape(8, 4) * 8
     path, plain = tmp_path / "image", Image.fromarray(grey)
@@ -27,8 +27,8 @@ def test_every_kind_of_image_decodes_like_plain_rgb(mode, tmp_path):
         exif = Image.Exif()
         exif[0x0112] = 6
         plain.transpose(Image.Transpose.ROTATE_90).save(path, "PNG", exif=exif)
-    elif mode == "I;16":
-        Image.fromarray(grey.astype(np.uint16) * 257).save(path, "PNG")
+    elif "16" in mode:
+        Image.fromarray(grey.astype(np.uint16) * 257).save(path, "PNG" if mode == "I;16" else "PPM")
     else:
         plain.convert(mode).save(path, "TIFF" if mode == "CMYK" else "PNG")
     assert (images.decode(path, (8, 4)) == grey[..., None]).all()
@@ -109,6 +109,14 @@ def test_flip_and_crop_gives_every_padded_crop_and_no_other():
     assert torch.equal(
         augment.flip_and_crop(image.expand(400, -1, -1, -1), 0.5, 1).unique(dim=0), expected.unique(dim=0)
     )
+
+
+def test_edge_padding_repeats_the_border():
+    image = torch.arange(1.0, 37).view(1, 3, 4, 3)
+    padded = F.pad(image, (2, 2, 2, 2), "replicate")
+    expected = torch.cat([padded[..., y : y + 4, x : x + 3] for y in range(5) for x in range(5)])
+    crops = augment.flip_and_crop(image.expand(400, -1, -1, -1), 0, 2, edge=True)
+    assert torch.equal(crops.unique(dim=0), expected.unique(dim=0))
 
 
 def test_erasing_is_one_box_of_the_stated_size():

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import os
 import pickle
 import shlex
@@ -94,6 +95,22 @@ def test_a_signal_prints_a_command_that_resumes(number, reid, whole, tmp_path, c
     assert process.returncode == 128 + number and "Traceback" not in error
     subprocess.run(shlex.split(error.splitlines()[-1]), cwd=tmp_path, env=ONE_THREAD, check=True, capture_output=True)
     assert_same_run(out, whole)
+
+
+@pytest.mark.parametrize("write", [1, 5, 20])
+def test_an_interrupt_inside_any_save_is_still_an_interrupt(write, reid, out, monkeypatch, capsys):
+    class Interrupted(io.BytesIO):
+        writes = 0
+
+        def write(self, data):
+            self.writes += 1
+            if self.writes == write:
+                raise KeyboardInterrupt
+            return super().write(data)
+
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda content, file: save(content, Interrupted()))
+    assert main(reid, "--out", out) == 130 and "--resume" in capsys.readouterr().err
 
 
 @posix

@@ -67,10 +67,31 @@ def test_litter_case_doubled_folders_and_links(tmp_path, clean):
     (tmp_path / "query").rename(root / "Query/query")
     (root / "bounding_box_test").rename(root / "Bounding_Box_Test")
     (root / "bounding_box_train/loop").symlink_to(root)
-    (root / "notes.csv").write_text("a,b\n1,2\n")
+    (root / "notes.csv").write_text("file,id\nphoto.jpg,2\n")
     market(tmp_path / "data/market1501/__MACOSX/real")
     (tmp_path / "data/market1501/real").symlink_to(root)
     assert contents(read_domain("m", tmp_path / "data")) == clean
+
+
+@pytest.mark.parametrize("name", ["c{1}/{0:04}_c{1}_{2}.png", "part{3}/{0:04}_c{1}_{2}.png"])
+def test_subfolders_of_cameras_or_of_whole_identities(name, tmp_path, clean):
+    for split, *numbers in people():
+        picture(tmp_path / "mine" / split / name.format(*numbers, numbers[0] % 2), [0, *numbers])
+    assert contents(read_domain("mine", tmp_path)) == clean
+
+
+@pytest.mark.parametrize("frames", [(1, 2, 1, 2), (1, 2, 3, 4)])
+def test_frame_numbers_are_never_taken_for_identities(frames, tmp_path):
+    for person, frame in zip(("ann", "ann", "bo", "bo"), frames, strict=True):
+        picture(tmp_path / f"mine/train/{person}/{frame:03}_c1.jpg")
+    with pytest.raises(UserError, match=r"subfolders \(ann, bo\)"):
+        read_domain("mine", tmp_path)
+
+
+def test_people_called_p1_are_not_cuhk02s_pairs(tmp_path):
+    for person in range(1, 8):
+        picture(tmp_path / f"mine/p{person}/cam1/1_x.jpg"), picture(tmp_path / f"mine/p{person}/cam2/1_x.jpg")
+    assert read_domain("mine", tmp_path).counts()["train_identities"] == 7
 
 
 def test_a_name_that_cannot_be_parsed_is_reported(tmp_path):
@@ -199,10 +220,22 @@ def test_cuhk03_variants(tmp_path):
     assert "classic" in read_domain("C3", tmp_path, cuhk03="classic").layout
 
 
-def test_cuhk03_mat_alone(tmp_path):
+def test_the_cuhk03_flag_is_never_ignored_in_silence(tmp_path):
+    (tmp_path / "cuhk03").symlink_to(market(tmp_path / "elsewhere/labeled"))
+    with pytest.raises(UserError, match="only labeled"):
+        read_domain("C3", tmp_path, cuhk03="detected")
+    market(tmp_path / "bare/cuhk03")
+    assert "no effect" in read_domain("C3", tmp_path / "bare", cuhk03="detected").notes[0]
+
+
+@pytest.mark.parametrize("task", [None, "reid"])
+@pytest.mark.parametrize("unpacked", [(), ("images_detected", "images_labeled")])
+def test_cuhk03_mat(unpacked, task, tmp_path):
     picture(tmp_path / "cuhk03/cuhk03_release/cuhk-03.mat")
+    for folder in unpacked:
+        picture(tmp_path / "cuhk03" / folder / "1_001_1_01.png")
     with pytest.raises(UserError, match=r"cuhk-03.mat.*CUHK03-NP"):
-        read_domain("C3", tmp_path)
+        read_domain("C3", tmp_path, task)
 
 
 def own_csv(root):

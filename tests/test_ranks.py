@@ -121,6 +121,12 @@ def test_hosts_that_see_only_their_own_data_survive_a_killed_and_a_frozen_rank(r
     assert statuses == [0, 0] and all("resuming after round 15" in error for error in errors)
 
 
+def test_the_target_cannot_be_another_ranks_source(reid, data, out, launch):
+    flags = [*reid, "--sources", "a", data / "t", "--out", out]
+    statuses, errors = ended(launch(flags, flags))
+    assert statuses == [2, 2] and all("the same folder" in error for error in errors)
+
+
 def test_one_ranks_mistake_stops_all_with_its_message(reid, tmp_path, out, launch):
     statuses, errors = ended(launch([*reid, "--out", out], [*reid, "--out", out, "--data-dir", tmp_path]))
     assert statuses == [2, 2] and all("rank 1: cannot find b" in error for error in errors)

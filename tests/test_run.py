@@ -1,5 +1,6 @@
 """run.py as its users call it."""
 
+import os
 import re
 import shutil
 import sys
@@ -169,12 +170,24 @@ def test_single_camera_data_needs_its_flag(reid, tmp_path, out, capsys):
 def test_an_unsplit_target_never_matches_an_image_with_itself(reid, tmp_path, out):
     for person in (1, 2):  # each image's twin is the other person
         picture(tmp_path / f"site/000{person}/a.png", 1), picture(tmp_path / f"site/000{person}/b.png", 2)
-    assert main(reid, "--target", tmp_path / "site", "--any-camera", "--out", out) == 0
-    assert result(out)["rank1"] == 0
+    (tmp_path / "site/0001/c.png").write_text("no image")
+    assert main(reid, "--target", tmp_path / "site", "--any-camera", "--skip-bad", "--out", out) == 0
+    assert result(out)["rank1"] == 0 and result(out)["domains"][-1]["skipped_images"] == 1
+
+
+@pytest.mark.parametrize("duplicate", [shutil.copy, os.symlink])
+def test_a_querys_copy_in_the_gallery_is_no_match(duplicate, reid, tmp_path):
+    target = market(tmp_path / "one", cameras=[1])
+    assert main(reid, "--target", target, "--any-camera", "--rounds", 0, "--out", tmp_path / "clean") == 0
+    assert result(tmp_path / "clean")["rank1"] < 100
+    for query in (target / "query").iterdir():
+        duplicate(query, target / "bounding_box_test" / query.name)
+    assert main(reid, "--target", target, "--any-camera", "--rounds", 0, "--out", tmp_path / "copied") == 0
+    assert result(tmp_path / "copied")["rank1"] <= result(tmp_path / "clean")["rank1"]
 
 
 @pytest.mark.parametrize("role", ["--sources", "--target"])
-@pytest.mark.parametrize("name", ["0011_c1_broken.jpg", "holiday.jpg"])
+@pytest.mark.parametrize("name", ["0011_c1_broken.jpg", "0011_c1_phone.heic", "holiday.jpg"])
 def test_bad_images_are_named_and_skipped_only_on_request(role, name, reid, tmp_path, capsys):
     flags = [*reid, role, market(tmp_path / "site", 9)]
     assert main(flags, "--out", tmp_path / "clean") == 0
