@@ -116,6 +116,13 @@ class Settings:
         return self.iters or (self.epochs or 1) * max(images // self.batch_size, 1)
 
     @property
+    def map_rows(self) -> int:
+        """The height of the backbone's last feature map."""
+        if self.backbone in ("vit", "convnet"):
+            return 1 if self.backbone == "vit" else self.size[0] // 16
+        return math.ceil(self.size[0] / (8 if self.backbone == "tiny" else 16 if self.task == "reid" else 32))
+
+    @property
     def scored_on(self) -> str | None:
         return self.holdout or self.target
 
@@ -174,7 +181,8 @@ def resolve(
     task = given.get("task", "reid")
     values: dict[str, Any] = {} if task == "reid" else CLASSIFICATION | (DIGITS if digits else {})
     values |= PRESETS[preset, task] if preset else {}
-    values |= method_defaults(Settings(**values, task=task))
+    network = {name: given[name] for name in ("backbone", "size") if name in given}
+    values |= method_defaults(Settings(**values | network, task=task))
     if given.get("iters") and given.get("epochs"):
         raise UserError("give --iters or --epochs, not both")
     values |= {"iters": None} if given.get("epochs") else {"epochs": None} if given.get("iters") else {}
@@ -204,8 +212,6 @@ def validated(s: Settings) -> Settings:
             f"--batch-size {s.batch_size} must hold two or more identities of --instances {s.instances} images "
             f"each: try {max(s.batch_size // s.instances, 2) * s.instances}"
         )
-    stride = {"tiny": 8, "convnet": 16}.get(s.backbone, 16 if s.task == "reid" else 32)
-    rows = 1 if s.backbone == "vit" else s.size[0] // stride if s.backbone == "convnet" else -(-s.size[0] // stride)
-    if s.stripes > rows:
-        raise UserError(f"--stripes {s.stripes}: the last feature map of {s.backbone} has {rows} rows at this --size")
+    if s.stripes > s.map_rows:
+        raise UserError(f"--stripes {s.stripes}: {s.backbone}'s last feature map has {s.map_rows} rows at this --size")
     return s

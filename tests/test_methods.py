@@ -262,7 +262,7 @@ def test_each_participant_gets_the_message_of_another(classification, out, monke
 
 VARIANTS = {
     "dacs": "--random-style|--lambda-au 0|--lambda-div 0|--distance jsd|--distance kl|--stm-level channel"
-    "|--au-terms first|--au-terms second|--input-norm|--stripes 2|--jitter 0.2|--erase 0|--seed 2",
+    "|--au-terms first|--au-terms second|--input-norm|--stripes 2|--pad-edge|--clip 1|--jitter 0.2|--erase 0|--seed 2",
     "stablefdg": "--no-shift|--no-explore|--no-attention|--alpha 1|--oversample 3|--oversample 0"
     "|--style-stages 1|--stripes 2",
 }

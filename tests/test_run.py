@@ -214,7 +214,7 @@ def test_check_writes_nothing(reid, data, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(("task", "score"), [("reid", "mAP"), ("classification", "accuracy")])
 def test_the_demo_learns_and_says_that_it_is_generated(task, score, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main("--demo", "--task", task, "--method", "fedavg", "--rounds", 4) == 0
+    assert main("--demo", "--task", task, "--method", "fedavg") == 0
     found = result(tmp_path / "runs/demo")
     assert found["before"][score] + 10 < found[score] < 99
     assert capsys.readouterr().out.count("generated data") == 2

@@ -1,0 +1,66 @@
+"""`--method fedstyle` and its ingredients."""
+
+import pytest
+import torch
+from helpers import main, result, same_state, weights
+from torch.testing import assert_close
+
+import augment
+from recipe import FedStyle
+from reid_model import Extractor, Spec, TrainedModel
+from settings import resolve
+
+
+def model(**ingredients):
+    torch.manual_seed(0)
+    return TrainedModel(Extractor(Spec("tiny", (64, 32), **ingredients)))
+
+
+def test_input_norm_hides_each_images_colour_cast():
+    x, gain, offset = torch.randn(3, 3, 64, 32), 1 + torch.rand(3, 3, 1, 1), torch.randn(3, 3, 1, 1)
+    assert_close(model(input_norm=True)(gain * x + offset), model(input_norm=True)(x), atol=1e-4, rtol=0)
+    assert (model()(gain * x + offset) - model()(x)).abs().max() > 1e-3
+
+
+def test_stripes_are_pooled_apart():
+    maps = torch.arange(8.0).view(1, 1, 4, 2)
+    assert model(stripes=2).extractor.pool(maps).tolist() == [[1.5, 5.5]]
+    assert model(stripes=3).extractor.pool(maps).tolist() == [[1.5, 4.5, 6.5]]
+
+
+def test_cosine_and_the_flipped_copy():
+    x, plain = torch.randn(3, 3, 64, 32), model()
+    total = plain(x) + plain(x.flip(3))
+    assert_close(model(flip_test=True, cosine=True)(x), total / total.norm(dim=1, keepdim=True))
+
+
+def test_jitter_keeps_greys_grey_and_stays_in_range():
+    greys = augment.jitter(torch.full((500, 3, 1, 1), 0.5), 0.2)
+    assert_close(greys, greys[:, :1].expand_as(greys))
+    assert 0.4**1.2 <= greys.min() < 0.37 and 0.63 < greys.max() <= 0.6**0.8
+
+
+@pytest.mark.parametrize("preset", [None, "small", "demo"])
+@pytest.mark.parametrize("task", ["reid", "classification"])
+def test_the_recipe_takes_fewer_passes_than_dacs(task, preset):
+    given = {"sources": ["a"], "task": task}
+    dacs, ours = resolve(given, preset), resolve(given, preset, method_defaults=FedStyle.defaults)
+    assert 6 < 3 * ours.rounds * ours.steps(999) / (dacs.rounds * dacs.steps(999)) <= 9
+
+
+@pytest.mark.parametrize("task", ["reid", "classification"])
+@pytest.mark.parametrize("backbone", ["tiny", "convnet", "resnet18"])
+@pytest.mark.parametrize("height", [16, 40, 65])
+def test_the_recipes_stripes_fit_the_network(height, backbone, task):
+    given = {"sources": ["a"], "task": task, "backbone": backbone, "size": (height, 16)}
+    s = resolve(given, method_defaults=FedStyle.defaults)
+    rows = Extractor(Spec(backbone, s.size, task)).eval().maps(torch.zeros(1, 3, *s.size)).shape[2]
+    assert s.map_rows == rows and s.stripes == (min(rows, 4) if task == "reid" else 1)
+
+
+def test_the_recipe_is_only_flags(reid, tmp_path):
+    flags = "--input-norm --pad-edge --erase 0 --clip 5 --flip-test --stripes 2 --cosine"
+    assert main(reid, "--method", "fedstyle", "--out", tmp_path / "recipe") == 0
+    assert main(reid, "--method", "fedpav", flags.split(), "--out", tmp_path / "flags") == 0
+    assert same_state(weights(tmp_path / "recipe"), weights(tmp_path / "flags"))
+    assert result(tmp_path / "recipe")["mAP"] == result(tmp_path / "flags")["mAP"]
