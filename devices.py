@@ -1,7 +1,9 @@
 """The device and its fast path: precision, torch.compile and CUDA graphs."""
 
+import ctypes
 import gc
 import os
+import platform
 import sys
 
 import torch
@@ -25,6 +27,8 @@ def pick_device(s: Settings) -> torch.device:
     if kind != "cuda":
         if kind == "mps" and s.precision == "bf16":
             raise UserError("--precision bf16 is for CUDA and CPU. Drop the flag on MPS.")
+        if kind == "cpu":
+            keep_freed_memory()
         return torch.device(kind)
     device = torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
     if device.index >= torch.cuda.device_count():
@@ -35,6 +39,15 @@ def pick_device(s: Settings) -> torch.device:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = s.precision != "fp32"
     return device
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system when it is freed, so a CPU step would fault all its
+    activations in anew. Other C libraries are left alone."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max, libc = -1, -4, ctypes.CDLL(None)
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, 2**31 - 1)
 
 
 def uses_bf16(s: Settings, device: torch.device) -> bool:

@@ -5,6 +5,7 @@
 (0.5, [0.0, 1.0], 0)
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +57,8 @@ def _twins(gallery: Tensor) -> tuple[Tensor, Tensor]:
 def _sorted_rows(x: Tensor) -> Tensor:
     if x.device.type != "cpu":
         return x.sort(1).values
-    x.numpy().sort(1)  # in place and vectorised, with no indices to carry
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # numpy sorts in place, with no indices to carry
+        list(pool.map(lambda rows: rows.numpy().sort(1), x.chunk(torch.get_num_threads())))
     return x
 
 
