@@ -13,9 +13,8 @@ from typing import TypeVar
 
 from errors import UserError
 
-IMAGE = (
-    r"\.(?:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|ppm|pgm|heic|heif|avif|jxl)"  # the last four are named as unreadable
-)
+# The last four count as images so that they are reported as unreadable, not passed over.
+IMAGE = r"\.(?:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|ppm|pgm|heic|heif|avif|jxl)"
 LITTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "__pycache__"}
 LEGACY_ENCODINGS = ("cp1252", "mac_roman", "cp850", "cp1250", "cp1251", "gb18030", "cp932")
 T = TypeVar("T")

@@ -29,10 +29,8 @@ def as_rgb(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
         raise Image.DecompressionBombError
     if image.getexif().get(0x0112, 1) != 1:
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16") or (image.mode, image.format) == (
-        "I",
-        "PPM",
-    ):  # Pillow would clip 16-bit greys to white
+    # Pillow would clip 16-bit greys to white.
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from progress import say
 from settings import Settings
 
 PATIENCE = timedelta(days=7)  # a rank may wait long for a slow one; a dead one is found by its missing heartbeat
+JOIN_SECONDS = 600.0  # the least time that ranks get to start, before there are heartbeats
 
 
 def sources_of_rank(link: Link, sources: int, everything: bool) -> list[int]:
@@ -89,9 +90,14 @@ class Ranks(Link):
         return self.from_server(weighted_average(map(receive, weights), weights.values()))
 
 
+def give_up(reason: str) -> NoReturn:
+    """End this rank, even in mid-step or in a blocked transfer. That is safe: every file is written atomically."""
+    say(f"error: {reason}. Start all ranks again with --resume.")
+    os._exit(1)
+
+
 class Heartbeat:
-    """Every rank counts up in the shared store. A rank ends itself when another's count stands still for too long,
-    even in the middle of a step or a blocked transfer; that is safe because every file is written atomically."""
+    """Every rank counts up in the shared store, and gives up when another's count stands still for too long."""
 
     def __init__(self, store: Any, link: Link, timeout: float) -> None:
         self.store, self.link, self.timeout, self.done = store, link, timeout, threading.Event()
@@ -111,12 +117,21 @@ class Heartbeat:
     def watch(self) -> None:
         while not self.done.wait(0.2):
             if silent := [rank for rank, (_, when) in self.heard.items() if time.monotonic() - when > self.timeout]:
-                say(f"error: rank {silent[0]} was silent for {self.timeout:g} s. Start all ranks again with --resume.")
-                os._exit(1)
+                give_up(f"rank {silent[0]} was silent for {self.timeout:g} s")
 
     def stop(self) -> None:
         self.done.set()
         self.threads[0].join(2)
+
+
+@contextlib.contextmanager
+def time_to_join(seconds: float) -> Iterator[None]:
+    timer = threading.Timer(seconds, give_up, [f"another rank did not join within {seconds:g} s"])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextlib.contextmanager
@@ -127,12 +142,13 @@ def connect(device: torch.device, timeout: float) -> Iterator[Link]:
         return
     if not dist.is_available():
         raise UserError("this build of torch has no torch.distributed. Run without torchrun.")
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"fedstyle{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
-    link = Ranks(device)
-    link.gather(None)  # NCCL connects lazily, and a rank that is still starting must not count as silent
+    with time_to_join(max(timeout, JOIN_SECONDS)):
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(f"fedstyle{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        link = Ranks(device)
+        link.gather(None)  # NCCL connects lazily, and a rank that is still starting must not count as silent
     heartbeat = Heartbeat(store, link, timeout)
     try:
         yield link

@@ -121,6 +121,36 @@ def test_hosts_that_see_only_their_own_data_survive_a_killed_and_a_frozen_rank(r
     assert statuses == [0, 0] and all("resuming after round 15" in error for error in errors)
 
 
+JOINING = """
+import sys, time, torch, ranks
+if sys.argv[1] == "before the first exchange":
+    ranks.Ranks.gather = lambda *_: time.sleep(300)
+elif sys.argv[1] == "before the process group":
+    ranks.dist.init_process_group = lambda *_, **__: time.sleep(300)
+else:
+    ranks.JOIN_SECONDS = 3
+with ranks.connect(torch.device("cpu"), 1):
+    pass
+"""
+
+
+@pytest.mark.parametrize("hangs", ["before it starts", "before the process group", "before the first exchange"])
+def test_a_rank_that_never_joins_is_not_waited_for(hangs):
+    env = LOOPBACK | {"MASTER_PORT": free_port(), "WORLD_SIZE": "2", "PYTHONPATH": str(ROOT)}
+    scripts = ["waits"] if hangs == "before it starts" else ["waits", hangs]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", JOINING, how], env=env | {"RANK": str(i)}, stderr=subprocess.PIPE)
+        for i, how in enumerate(scripts)
+    ]
+    try:
+        (status,), (error,) = ended(processes[:1])
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+    assert status == 1 and b"did not join within 3 s" in error and b"Traceback" not in error
+
+
 def test_the_target_cannot_be_another_ranks_source(reid, data, out, launch):
     flags = [*reid, "--sources", "a", data / "t", "--out", out]
     statuses, errors = ended(launch(flags, flags))
