@@ -77,16 +77,24 @@ class ClassToken(nn.Module):
         return tokens[:, 0, :, None, None]
 
 
-def vit(size: tuple[int, int], stride: int, eps: float) -> tuple[list[Stage], list[int]]:
-    """ViT-B/16."""
+def vit(size: tuple[int, int], stride: int, eps: float, drop_path: float = 0.0) -> tuple[list[Stage], list[int]]:
+    """ViT-B/16. In training a sample skips a residual branch with a probability that rises from 0 in the first block
+    to `drop_path` in the last."""
     from torchvision.models.vision_transformer import EncoderBlock
+    from torchvision.ops import StochasticDepth
 
     def norm(width: int) -> nn.Module:
         return nn.LayerNorm(width, eps)
 
+    def block(number: int) -> nn.Module:
+        layer = EncoderBlock(12, VIT_WIDTH, 4 * VIT_WIDTH, 0.0, 0.0, norm)
+        if drop_path:  # in place of the dropout that ends each of the two branches
+            layer.dropout = StochasticDepth(drop_path * number / 11, "row")
+            layer.mlp[-1] = StochasticDepth(drop_path * number / 11, "row")
+        return layer
+
     def blocks(first: int) -> dict[str, nn.Module]:
-        numbers = range(first, first + 3)
-        return {f"encoder_layer_{i}": EncoderBlock(12, VIT_WIDTH, 4 * VIT_WIDTH, 0.0, 0.0, norm) for i in numbers}
+        return {f"encoder_layer_{i}": block(i) for i in range(first, first + 3)}
 
     return [
         Stage(patches=Patches(size, stride), **blocks(0)),
