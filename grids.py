@@ -8,6 +8,7 @@ class Row(NamedTuple):
     flags: str
     published: str = ""  # by column: mAP/rank-1, or accuracy
     source: int | None = None  # train on this one of the column's sources alone
+    note: str = ""  # how this row differs from the run behind the published figure
 
 
 class Column(NamedTuple):
