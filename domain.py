@@ -39,7 +39,7 @@ class Domain:
     def summary(self) -> dict[str, Any]:
         """For `result.json`."""
         skipped = self.misnamed + self.unreadable
-        about = {"name": self.name, "root": str(self.root), "layout": self.layout, **self.counts()}
+        about = {"name": self.name, "root": str(self.root.absolute()), "layout": self.layout, **self.counts()}
         return about | {"notes": self.notes, "skipped_images": len(skipped), "skipped": skipped}
 
     def __str__(self) -> str:
