@@ -1,27 +1,90 @@
 """Packaging. The checkout is flat, and an install is the one package `fedstyle`: as each module is copied into it,
-`from stm import STM` becomes `from fedstyle.stm import STM`."""
+`from stm import STM` becomes `from fedstyle.stm import STM`. Any other file beside the modules stays behind."""
 
-import re
+import ast
+import shutil
 from pathlib import Path
+from typing import Any
 
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-MODULES = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"setup", "test_all"})
+ROOT = Path(__file__).parent
+ENTRIES = ["run", "sweep", "figures", "bench"]  # the package is these and all that they import
+
+
+def is_ours(name: str) -> bool:
+    return f"{name}.py" in {path.name for path in ROOT.glob("*.py")} - {"setup.py", "test_all.py"}
+
+
+def is_here(name: str) -> bool:
+    top = name.partition(".")[0]
+    return (ROOT / f"{top}.py").is_file() or any((ROOT / top).glob("*.py"))
+
+
+def imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        return ["." * node.level + (node.module or "")]
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__", "run_module")):
+        values = [*node.args, *(keyword.value for keyword in node.keywords)][:1]
+        return [str(value.value) for value in values if isinstance(value, ast.Constant)]
+    return []
+
+
+def packaged(node: ast.Import | ast.ImportFrom) -> str:
+    if isinstance(node, ast.ImportFrom):
+        return f"from fedstyle.{ast.unparse(node).removeprefix('from ')}"
+    return "; ".join(f"{'from fedstyle ' * is_ours(alias.name)}import {ast.unparse(alias)}" for alias in node.names)
+
+
+def convert(module: str) -> tuple[bytes, set[str]]:
+    """The module as it is installed, and those of ours that it imports."""
+    source = (ROOT / f"{module}.py").read_bytes()
+    lines, needed = source.splitlines(keepends=True), set()
+    nodes: list[Any] = [node for node in ast.walk(ast.parse(source)) if imported_by(node)]
+    for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        names = {name for name in imported_by(node) if name.startswith(".") or is_here(name)}
+        if names and (isinstance(node, ast.Call) or not all(map(is_ours, names))):
+            raise SystemExit(
+                f"{module}.py, line {node.lineno}: `{ast.unparse(node)}` would not work once installed. "
+                "Import a module that is beside it, with a plain import statement."
+            )
+        if names:
+            before, after = lines[node.lineno - 1][: node.col_offset], lines[node.end_lineno - 1][node.end_col_offset :]
+            lines[node.lineno - 1 : node.end_lineno] = [before + packaged(node).encode() + after]
+            needed |= names
+    return b"".join(lines), needed
+
+
+def convert_all() -> dict[str, bytes]:
+    modules, waiting = {}, set(ENTRIES)
+    while waiting:
+        module = waiting.pop()
+        modules[module], needed = convert(module)
+        waiting |= needed - modules.keys()
+    return modules
+
+
+MODULES = sorted(convert_all())
 
 
 class BuildPackage(build_py):
+    def find_package_modules(self, package: str, package_dir: str) -> list[tuple[str, str, str]]:
+        """What a source distribution holds."""
+        return [(package, module, f"{module}.py") for module in MODULES]
+
     def run(self) -> None:
         if self.editable_mode:
             raise SystemExit("fedstyle has no editable install. In a checkout, use `python run.py`; or `pip install .`")
         package = Path(self.build_lib, "fedstyle")
-        package.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(package, ignore_errors=True)  # an earlier build's
+        package.mkdir(parents=True)
         (package / "__init__.py").write_text('"""Federated domain generalization."""\n')
         for module in MODULES:
-            text = Path(f"{module}.py").read_text(encoding="utf-8")
-            text = re.sub(rf"(?m)^( *)from ({'|'.join(MODULES)}) import", r"\1from fedstyle.\2 import", text)
-            text = re.sub(rf"(?m)^( *)import ({'|'.join(MODULES)})$", r"\1from fedstyle import \2", text)
-            (package / f"{module}.py").write_text(text, encoding="utf-8")
+            (package / f"{module}.py").write_bytes(convert(module)[0])
 
 
-setup(cmdclass={"build_py": BuildPackage})
+if __name__ == "__main__":
+    setup(cmdclass={"build_py": BuildPackage})
