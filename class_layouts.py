@@ -1,12 +1,12 @@
-"""The reader of classification layouts: class folders, alone, under split folders, or with PACS's lists."""
+"""The reader of classification layouts: class folders, alone, under split folders, or with split lists."""
 
-import contextlib
 from pathlib import Path
 
 from domain import Domain, Sample
-from errors import UserError
-from files import Folder, fold, plain, read_list
+from errors import UserError, some
+from files import Folder, fold, list_places, plain, read_list
 from images import decode
+from naming import doubt_labels
 
 SPLIT_FOLDERS = ("train", "val", "crossval", "validation", "test", "full")
 BROKEN_SKETCH = "n02103406_4068-1.png"  # damaged in Dassl's copy of PACS, whose loader leaves it out
@@ -22,24 +22,19 @@ def a_split(root: Folder) -> Folder | None:
 
 
 def read_classes(domain: Domain, folder: Folder | None) -> list[Sample]:
-    samples = []
-    for parts, path in folder.unwrapped().walk() if folder else ():
-        if len(parts) > 1:
-            samples.append(Sample(path, class_name(parts[0])))
-        else:
-            domain.misnamed.append(f"{path} (it is in no class's folder)")
-    return samples
+    found = list(folder.unwrapped().walk()) if folder else []
+    domain.misnamed += [f"{path} (it is in no class's folder)" for parts, path in found if len(parts) == 1]
+    domain.doubt = domain.doubt or doubt_labels([parts for parts, _ in found if len(parts) > 1], views=False)
+    return [Sample(path, class_name(parts[0])) for parts, path in found if len(parts) > 1]
 
 
-def pacs_lists(root: Folder) -> dict[str, Path]:
-    """DOMAIN_train_kfold.txt and its like, up to two folders above the domain or in a folder of splits there."""
-    for above in root.path.absolute().parents[:2]:
-        with contextlib.suppress(UserError):  # a folder above the data need not be readable
-            parent = Folder(above)
-            for folder in [parent, *(child for child in parent.folders if "split" in plain(child.name))]:
-                names = {split: f"{root.name}_{split}_kfold.txt" for split in ("train", "crossval", "test")}
-                if lists := {split: path for split, name in names.items() if (path := folder.file(name))}:
-                    return lists
+def pacs_lists(root: Folder, ending: str = "_kfold.txt") -> dict[str, Path]:
+    """DOMAIN_train_kfold.txt and its like, by split."""
+    for _, folder in list_places(root.path):
+        files = {plain(name): folder.path / name for name in folder.files}
+        names = {split: plain(f"{root.name}_{split}{ending}") for split in ("train", "val", "crossval", "test")}
+        if lists := {split: files[name] for split, name in names.items() if name in files}:
+            return lists
     return {}
 
 
@@ -59,6 +54,25 @@ def read_pacs_list(domain: Domain, path: Path) -> list[Sample]:
     return samples
 
 
+def read_lists(domain: Domain, root: Folder) -> dict[str, list[Sample]] | None:
+    """PACS's lists, whose target is every listed image, or lists like DomainNet's, whose target is the test list."""
+    kfold = pacs_lists(root)
+    lists = kfold or pacs_lists(root, ".txt")
+    if not (kfold or ("train" in lists and len(lists) > 1)):
+        return None
+    try:
+        listed = {split: read_pacs_list(domain, path) for split, path in lists.items()}
+    except UserError as error:
+        if kfold:
+            raise
+        domain.notes.append(f"its split lists do not fit its folders: {error}")
+        return None
+    domain.lists += lists.values()
+    domain.layout += " with PACS split lists" if kfold else " with split lists"
+    everything = list({sample for samples in listed.values() for sample in samples})
+    return {"train": listed.get("train", []), "test": everything if kfold else listed.get("test", everything)}
+
+
 def class_folders(root: Folder) -> Domain:
     """As in Dassl, a source trains on its train split. A target is tested on its test folder if it has one, and
     otherwise on all its images."""
@@ -68,12 +82,9 @@ def class_folders(root: Folder) -> Domain:
         test = read_classes(domain, root.folder("test"))
         domain.layout += ", tested on test/" if test else ", tested on all splits"
         test = test or train + read_classes(domain, root.folder("val", "crossval", "validation"))
-    elif lists := pacs_lists(root):
-        domain.layout += " with PACS split lists"
-        listed = {split: read_pacs_list(domain, path) for split, path in lists.items()}
-        train = listed.get("train", [])
-        test = list({sample for samples in listed.values() for sample in samples})
+        domain.splits = {"train": train, "test": test}
+        if others := [f.name for f in root.folders if plain(f.name) not in SPLIT_FOLDERS and any(f.walk())]:
+            domain.notes.append(f"the images in {some(others)} are not used, since they are in no split's folder")
     else:
-        train = test = read_classes(domain, root)
-    domain.splits = {"train": train, "test": test}
+        domain.splits = read_lists(domain, root) or dict.fromkeys(("train", "test"), read_classes(domain, root))
     return domain

@@ -30,6 +30,12 @@ class Domain:
     misnamed: list[str] = field(default_factory=list)  # images whose names say no identity or class
     unreadable: list[str] = field(default_factory=list)
     task_is_a_guess: bool = False
+    doubt: str = ""  # why this reading is implausible; `read_domain` then refuses it
+    lists: list[Path] = field(default_factory=list)  # the split lists that were used
+
+    def cameras(self) -> set[str]:
+        """The cameras recorded for the query and the gallery. It is empty if the data does not say them."""
+        return {sample.camera for split in ("query", "gallery") for sample in self.splits.get(split, ())} - {""}
 
     def counts(self) -> dict[str, int]:
         labels = {sample.label for sample in self.splits["train"]}

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ import reid_layouts
 from class_layouts import a_split, class_folders
 from domain import Domain, natural
 from errors import UserError, some
-from files import Folder, fold, plain
+from files import LIST_FOLDER, Folder, fold, list_places, plain
+from naming import CAMERA, LETTERED_CAMERA, in_words, numbered, parse_name
+from naming import IDENTITY_FOLDER as IDENTITY_FOLDER  # kept for programs that import it from here
 
 GENERATED = "GENERATED.txt"  # marks the demo's folders
 CUHK = "http://www.ee.cuhk.edu.hk/~xgwang/CUHK_identification.html"
@@ -53,17 +56,29 @@ CLASS_HOMES = {
     "pacs": "PACS is published by Li et al., 'Deeper, Broader and Artier Domain Generalization' (ICCV 2017). ",
     "officehome": "Office-Home is published at http://hemanthdv.org/OfficeHome-Dataset/. ",
 }
-ALIASES = (  # Dassl's name and DomainBed's
+ALIASES = (  # Dassl's name, DomainBed's and the owners'
     {"art", "artpainting"},
     {"caltech", "caltech101"},
     {"pascal", "voc2007"},
     {"sun", "sun09"},
-    {"officehome", "officehomedg"},
+    {"officehome", "officehomedg", "officehomedataset", "officehomedataset10072016"},
     {"digitsdg", "digits"},
 )
 CUHK03_VARIANTS = ("detected", "labeled", "classic")
 UNPACKED_MAT = ("images_detected", "images_labeled")
-IDENTITY_FOLDER = re.compile(r"0\d{2,}|(id|pid|identity|p|person|ped)\d+")
+READERS = (  # in the order that they are tried
+    reid_layouts.msmt17,
+    reid_layouts.cuhk03_classic,
+    reid_layouts.cuhk02,
+    reid_layouts.csv_in,
+    reid_layouts.grid,
+    reid_layouts.split_folders,
+    reid_layouts.prid,
+    reid_layouts.camera_first,
+    reid_layouts.cuhk01,
+)
+LIST_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".mat", ".pkl", ".lst", ".list")
+SPLIT_WORD = r"train(ing)?|test(ing)?|(cross)?val(id|idation)?|query|gallery|probe|splits?|partitions?|k?folds?"
 
 
 def locate(name: str, data_dir: Path) -> list[Path]:
@@ -79,8 +94,8 @@ def locate(name: str, data_dir: Path) -> list[Path]:
         if known:
             matches = ([f for f in level if re.fullmatch(known.folder, plain(f.name))] for level in top.levels(2))
             found = next(filter(None, matches), [])
-            if not found and known is KNOWN["C2"]:  # its archive unpacks to a folder called Dataset
-                found = [folder for folder in (top.folder("Dataset"), top) if folder and reid_layouts.cuhk02(folder)]
+            # CUHK02's archive unpacks to a folder called Dataset.
+            found = found or [f for f in (top.folder("Dataset"), top) if f and holds(f, name.upper())]
         else:
             found = [top]
             for depth, part in enumerate(name.replace("\\", "/").strip("/").split("/")):
@@ -100,6 +115,18 @@ def locate(name: str, data_dir: Path) -> list[Path]:
     )
 
 
+def holds(folder: Folder, key: str) -> bool:
+    """Whether a known set's contents are directly in a folder that is not named for it."""
+    if key == "MS":
+        return any(folder.file(f"list_{split}.txt") for split in ("train", "query"))
+    if key == "C2":
+        return reid_layouts.cuhk02(folder) is not None
+    if key == "C3":
+        return any(child.folder("bounding_box_train") for v in ("detected", "labeled") if (child := folder.folder(v)))
+    images = folder.folder("bounding_box_train", "bounding_box_test")  # others copy these, but not Market's names
+    return images is not None and any(re.match(r"[0-9]{4}_c[1-6]s[0-9]_[0-9]{6}_", name) for name in images.images)
+
+
 def named(top: Folder, name: str, depth: int) -> list[Folder]:
     names = next((group for group in ALIASES if plain(name) in group), {plain(name)})
     levels = list(top.levels(depth))
@@ -107,14 +134,11 @@ def named(top: Folder, name: str, depth: int) -> list[Folder]:
 
 
 def recognise(folder: Folder, task: str | None, depth: int = 4) -> list[Domain]:
-    """The domains in a folder, looking through any parent folders that were unpacked with them."""
+    """The domains in a folder: a known layout, or else what its subfolders hold, or else its subfolders as labels."""
     if task != "classification":
-        readers = (reid_layouts.msmt17, reid_layouts.cuhk03_classic, reid_layouts.cuhk02, reid_layouts.csv_in)
-        for reader in readers:
+        for reader in READERS:
             if domain := reader(folder):
                 return [domain]
-        if domain := reid_layouts.split_folders(folder):
-            return [domain]
     splits = a_split(folder)
     labelled = [child for child in (splits.unwrapped() if splits else folder).folders if any(child.walk())]
     direct = sum(bool(child.images) for child in labelled)
@@ -122,14 +146,18 @@ def recognise(folder: Folder, task: str | None, depth: int = 4) -> list[Domain]:
         inner = [domain for child in labelled or folder.folders for domain in recognise(child, task, depth - 1)]
         if inner and not by_camera(labelled, inner, task):
             return [domain for domain in inner if not domain.task_is_a_guess] or inner
-    if not (splits or len(labelled) > 1):
-        if task != "classification" and any(map(reid_layouts.parse_name, folder.images)):
-            return [guessed(reid_layouts.identity_folders(folder))]
-        return recognise(labelled[0], task, depth - 1) if labelled and depth else []
+    if splits or len(labelled) > 1:
+        return [guessed(folders_as_labels(folder, labelled, task))]
+    if task != "classification" and any(parse_name(name) or in_words(name) for name in folder.images):
+        return [guessed(reid_layouts.identity_folders(folder))]
+    return recognise(labelled[0], task, depth - 1) if labelled and depth else []
+
+
+def folders_as_labels(folder: Folder, labelled: list[Folder], task: str | None) -> Domain:
     if task == "reid" or (task is None and look_like_identities(labelled)):
-        domain = reid_layouts.split_folders(folder, reid=True) if splits else None
-        return [guessed(domain or reid_layouts.identity_folders(folder))]
-    return [guessed(class_folders(folder))]
+        split = reid_layouts.split_folders(folder, reid=True) if a_split(folder) else None
+        return split or reid_layouts.identity_folders(folder)
+    return class_folders(folder)
 
 
 def guessed(domain: Domain) -> Domain:
@@ -139,18 +167,19 @@ def guessed(domain: Domain) -> Domain:
 
 def by_camera(folders: list[Folder], inner: list[Domain], task: str | None) -> bool:
     """Whether these are IDENTITY/CAMERA/image folders, and not several domains side by side."""
-    if task == "classification" or len(folders) < 2 or not all(domain.task_is_a_guess for domain in inner):
+    if task == "classification" or len(folders) < 2:
+        return False
+    crowd = len(folders) > 10 or numbered([folder.name for folder in folders])
+    if not all(d.task_is_a_guess or (crowd and d.layout == reid_layouts.PER_CAMERA) for d in inner):
         return False
     return task == "reid" or look_like_identities(folders)
 
 
 def look_like_identities(folders: list[Folder]) -> bool:
-    """Names such as 0007 or person12, more numbers than there are digits, or cameras in the images' names."""
-    names = [plain(folder.name) for folder in folders]
-    if all(map(IDENTITY_FOLDER.fullmatch, names)) or (len(names) > 10 and all(map(str.isdigit, names))):
-        return bool(names)
+    """Numbered folders, or cameras in their images' names or subfolders."""
     paths = (parts for folder in folders for parts, _ in folder.walk())
-    return all(any(reid_layouts.CAMERA.search(part) for part in parts) for parts in paths)
+    cameras = (any(CAMERA.search(part) or LETTERED_CAMERA.search(part + ".") for part in parts) for parts in paths)
+    return numbered([folder.name for folder in folders]) or (bool(folders) and all(cameras))
 
 
 def choose(name: str, found: list[Domain], cuhk03: str | None) -> Domain:
@@ -185,6 +214,44 @@ def compare_counts(domain: Domain, name: str) -> None:
             return
 
 
+def check_plausible(domain: Domain) -> None:
+    """Stop at a reading that is more likely to be wrong than right, and show it."""
+    images = Counter(sample.label for sample in {sample for samples in domain.splits.values() for sample in samples})
+    doubt = domain.doubt
+    if not doubt and len(domain.misnamed) > images.total():
+        doubt = f"most of its images have no label, such as {domain.misnamed[0]}"
+    if not doubt and domain.task == "reid" and len(images) == images.total() > 1:
+        doubt = "every identity has one image, as if images or rows had been numbered and not people"
+    if not doubt:
+        return
+    cure = "For re-ID, name a CSV file with a row for each image under the headings path,identity,camera,split"
+    if domain.layout == "CSV":
+        cure = "Give the people's column the heading identity"
+    elif domain.task_is_a_guess:
+        cure = f"If the folders are classes, rename them. {cure}"
+    labels = some(f"{label} ({images[label]:,} images)" for label in sorted(images, key=natural)) or "none"
+    raise UserError(
+        f"cannot trust the reading of {domain.root} as {domain.layout}: {doubt}. "
+        f"The labels read were {labels}. {cure}; see docs/data.md."
+    )
+
+
+def note_unused_lists(domain: Domain) -> None:
+    """Lists of splits in the domain's folder, and those above it that bear its name or no other."""
+    root, unused = domain.root.absolute(), []
+    own = r"(?<![^\W_])" + r"[\W_]*".join(map(re.escape, plain(root.name))) + r"(?![^\W_])"
+    for level, folder in list_places(root) if root.is_dir() else ():
+        for file in (file for file in folder.files if file.lower().endswith(LIST_ENDINGS)):
+            words = re.findall(r"[^\W\d_]+", fold(os.path.relpath(folder.path / Path(file).stem, level)))
+            splits = [word for word in words if re.fullmatch(SPLIT_WORD, word)]
+            only_splits = all(word in splits or LIST_FOLDER.search(word) or word in ("id", "image") for word in words)
+            table = level == root and file.lower().endswith((".csv", ".tsv"))
+            if table or (splits and (level == root or only_splits or re.search(own, fold(file)))):
+                unused.append(folder.path / file)
+    if unused := [path for path in dict.fromkeys(unused) if path not in map(Path.absolute, domain.lists)]:
+        domain.notes.append(f"these lists beside it are not used: {some(os.path.relpath(p, root) for p in unused)}")
+
+
 def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str | None = None) -> Domain:
     """`task` decides whether bare folders of images are identities or classes; without it, their names do."""
     paths, found = locate(name, data_dir.expanduser()), []
@@ -203,6 +270,7 @@ def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str 
     domain.name = name
     if not any(domain.splits.values()) and not domain.misnamed:
         raise nothing_in(name, domain.root, "".join(f"{note}. " for note in domain.notes))
+    check_plausible(domain)
     for samples in domain.splits.values():  # one order, however the file system or a list had them
         samples.sort(key=lambda s: (natural(s.label), natural(s.camera), fold(os.path.basename(s.path)), s.path))
     if (domain.root / GENERATED).is_file():
@@ -210,6 +278,7 @@ def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str 
     if cuhk03 and name.upper() == "C3" and not domain.layout.startswith("CUHK03"):
         domain.notes.append(f"--cuhk03 {cuhk03} has no effect: this copy's folders do not say which protocol it is")
     compare_counts(domain, name)
+    note_unused_lists(domain)
     return domain
 
 
@@ -231,7 +300,7 @@ def nothing_in(name: str, path: Path, why: str = "") -> UserError:
     known = KNOWN.get(name.upper())
     if archives := [file for file in files if file.lower().endswith((".zip", ".tar", ".gz", ".tgz", ".rar", ".7z"))]:
         why += f"Unpack {archives[0]} first. "
-    expected = f"{known.expected}, from {known.home}" if known else "one of the layouts in docs/data.md"
+    expected = f"{known.expected}, from {known.home}" if known else "one of the layouts in docs/data.md, or a CSV list"
     return UserError(f"found no labelled images in {path}. {why}Expected {expected}. --demo needs no data.")
 
 

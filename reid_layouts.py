@@ -3,16 +3,43 @@
 import json
 import os
 import re
+import unicodedata
 from pathlib import Path
 
-from domain import Domain, Sample
+from domain import Domain, Sample, natural
 from errors import UserError, some
-from files import Folder, fold, parse_text, plain, read_list, table_rows, whole_number
+from files import (
+    Folder,
+    bytewise,
+    column_labels,
+    fold,
+    listed_file,
+    parse_text,
+    plain,
+    read_list,
+    table_rows,
+    whole_number,
+)
+from naming import CAMERA as CAMERA  # these three are kept for programs that import them from here
+from naming import MARKET_NAME as MARKET_NAME
+from naming import MSMT17_NAME as MSMT17_NAME
+from naming import (
+    camera_folders,
+    check_folders_agree,
+    doubt_cameras,
+    doubt_people,
+    in_camera_folder,
+    in_identity_folder,
+    in_words,
+    is_view,
+    parse_name,
+    person_in,
+)
 
 SPLIT_NAMES = {
-    "train": ("bounding_box_train", "train", "image_train", "training", "trainval", "val", "validation"),
-    "query": ("query", "image_query", "probe"),
-    "gallery": ("bounding_box_test", "gallery", "test", "image_test"),
+    "train": ("bounding_box_train", "train_all", "train", "image_train", "training", "trainval", "val", "validation"),
+    "query": ("query", "image_query", "probe", "queries", "test_probe"),
+    "gallery": ("bounding_box_test", "gallery", "test", "image_test", "test_gallery"),
 }
 COLUMNS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
@@ -20,78 +47,92 @@ COLUMNS = {
     "camera": ("camera", "cam", "camid", "cameraid"),
     "split": ("split", "subset", "set"),
 }
-MARKET_NAME = re.compile(r"(-1|[0-9]+)_c([0-9]+)", re.IGNORECASE)  # 0002_c1s1_000451_03.jpg
-MSMT17_NAME = re.compile(r"([0-9]+)_[0-9]+_([0-9]+)_[0-9]{4}[a-z]", re.IGNORECASE)  # 0000_045_12_0303morning_0006_2.jpg
-CAMERA = re.compile(r"(?:^|[\W_])c(?:am(?:era)?[ _-]?)?([0-9]+)(?![0-9])(?:s[0-9]|[\W_]|$)", re.IGNORECASE)
-NO_VALUE = re.compile(r"|NaN|nan|NA|N/A|NULL|null|None|#[A-Z/0]+[!?]?")  # as pandas, R, SQL and spreadsheets write it
+GRID_NAME = re.compile(r"([0-9]{4})_([0-9])(_[0-9]+){5}\.")  # person, camera, frame and box
+CUHK01_NAME = re.compile(r"([0-9]{4})([0-9]{3})\.")  # person and shot
+NO_VALUE = re.compile(  # as people, pandas, R, SQL and spreadsheets write it. Na and Nan are names.
+    r"[-?.\u2013\u2014]*|NaN|nan|NAN|NA|na|\\N|#[A-Z/0]+[!?]?"
+    r"|(?i:#?n/a|n\.a\.?|<na>|null|none|nil|unknown|undefined|unlabell?ed|missing|tbd)"
+)
 JUNK = "-1"
+PER_CAMERA = "a folder per camera"
+PRID_SHARED = 200  # above this, a number is a different person in each of PRID's cameras
 
 
 def empty(root: Path, layout: str) -> Domain:
     return Domain(root, layout, "reid", {split: [] for split in SPLIT_NAMES})
 
 
-def parse_name(path: str) -> Sample | None:
-    """Only the file's own name is read, never a folder above it."""
-    name = os.path.basename(path)
-    match = MARKET_NAME.match(name) or MSMT17_NAME.match(name)
-    return Sample(path, whole_number(match[1]), whole_number(match[2])) if match else None
-
-
-def in_identity_folder(parts: tuple[str, ...], path: str) -> Sample:
-    """IDENTITY/image, with the camera in the image's name (c3, cam3) or as a folder between the two."""
-    camera = next((whole_number(match[1]) for part in parts[:0:-1] if (match := CAMERA.search(part))), None)
-    named = parse_name(path)
-    return Sample(path, whole_number(fold(parts[0])), named.camera if named else camera or fold("/".join(parts[1:-1])))
-
-
-def check_folders_agree(folder: Folder, named: list[tuple[str, str]]) -> None:
-    """In alice/001_c1.jpg, is the identity alice or 1? `named` has each image's subfolder and the number in its name.
-    The numbers are trusted if the subfolders are cameras, or if they only group whole identities."""
-    pairs = {(subfolder, number) for subfolder, number in named if not CAMERA.search(subfolder)}
-    subfolders, numbers = {subfolder for subfolder, _ in pairs}, {number for _, number in pairs}
-    if 1 < len(subfolders) < len(pairs) and (len(numbers) < len(pairs) or len(numbers) == len(named)):
-        raise UserError(
-            f"in {folder.path}, the identities may be the subfolders ({some(sorted(subfolders), 3)}) or the numbers "
-            "that start the images' names, and the two disagree. Rename the images like cam1_001.jpg if it is the "
-            "subfolders, or move the images out of them if it is the numbers."
-        )
-
-
 def read_split(domain: Domain, split: str, folder: Folder) -> None:
-    """Images with Market-style names, or else a folder per identity."""
-    found = [(parts, path, parse_name(path)) for parts, path in folder.unwrapped().walk()]
-    by_name = not folder.unwrapped().folders or 2 * sum(named is not None for *_, named in found) > len(found)
-    if by_name:
-        nested = [(parts[0], named.label) for parts, _, named in found if named and len(parts) > 1]
+    """Images with Market-style names, or else a folder per camera, or else a folder per identity."""
+    folder = folder.unwrapped()
+    found, cameras = list(folder.walk()), camera_folders(folder)
+    samples = [parse_name(path) for _, path in found]
+    if 2 * sum(map(bool, samples)) > len(found) and not any("body" in fold(camera.name) for camera in cameras):
+        nested = [(parts[0], s.label) for (parts, _), s in zip(found, samples, strict=True) if s and len(parts) > 1]
         check_folders_agree(folder, nested)
-    else:
+    elif cameras:
+        domain.layout, samples = PER_CAMERA, [in_camera_folder(parts, path) for parts, path in found]
+        domain.doubt = domain.doubt or doubt_cameras([parts for parts, _ in found if is_view(parts[0])])
+    elif folder.folders:
         domain.layout = "a folder per identity"
-    for parts, path, named in found:
-        sample = named if by_name else in_identity_folder(parts, path) if len(parts) > 1 else None
+        samples = [in_identity_folder(parts, path) if len(parts) > 1 else None for parts, path in found]
+        domain.doubt = domain.doubt or doubt_people([parts for parts, _ in found if len(parts) > 1])
+    else:
+        samples = [sample or in_words(path) for sample, (_, path) in zip(samples, found, strict=True)]
+    for (_, path), sample in zip(found, samples, strict=True):
         if sample is None:
             domain.misnamed.append(f"{path} (its name is not like 0002_c1_x.jpg, nor is it in an identity's folder)")
         elif sample.label != JUNK:
             domain.splits[split].append(sample)
 
 
+def query_across_cameras(domain: Domain, samples: list[Sample], whole_set: bool = True) -> Domain:
+    """Make a query and a gallery of images that come without them, and say how."""
+    cameras = sorted(
+        {sample.camera for sample in samples}, key=lambda name: (name.startswith(("whole", "holi")), natural(name))
+    )
+    if len(cameras) == 2 or (len(cameras) > 2 and cameras[-1].startswith("whole")):  # Partial-REID has three views
+        gallery = [sample for sample in samples if sample.camera == cameras[-1]]
+        people = {sample.label for sample in gallery}
+        query = [sample for sample in samples if sample.camera == cameras[-2] and sample.label in people]
+        how = "{} queries {}".format(*(f"camera {name}" if name.isdigit() else name for name in cameras[-2:]))
+    else:
+        query, gallery, how = samples, samples, "every image queries the other cameras"
+    domain.splits |= {"query": query, "gallery": gallery}
+    domain.notes.append(no_split(how) if whole_set else f"it has no query folder, so among its test images {how}")
+    return domain
+
+
+def no_split(how: str) -> str:
+    return (
+        f"it has no split of its own, so all its people are used: as a target, {how}. "
+        "This is not the ten random halves that the literature averages"
+    )
+
+
 def split_folders(root: Folder, reid: bool = False) -> Domain | None:
-    """Market-1501, CUHK03-NP and their like. Plain train and test folders count only with Market-style names or if
-    the task is known, since classification sets have them too."""
+    """Market-1501, CUHK03-NP and their like. Plain train and test folders count only with Market-style names, with
+    folders of cameras or if the task is known, since classification sets have them too."""
     folders = {split: root.folder(*names) for split, names in SPLIT_NAMES.items()}
-    if not any(folders.values()):
+    if (test := folders["gallery"]) and test.folder(*SPLIT_NAMES["query"]) and test.folder("gallery"):
+        folders |= {"query": test.folder(*SPLIT_NAMES["query"]), "gallery": test.folder("gallery")}
+    present = [folder for folder in folders.values() if folder]
+    only_reid = folders["query"] or root.folder("bounding_box_train", "bounding_box_test", "gallery")
+    named = (parse_name(path) for folder in present for _, path in folder.walk())
+    if not (present and (reid or only_reid or any(named) or any(map(camera_folders, present)))):
         return None
-    if not (reid or root.folder("bounding_box_train", "bounding_box_test", "gallery", *SPLIT_NAMES["query"])):
-        paths = (path for folder in folders.values() if folder for _, path in folder.walk())
-        if not any(map(parse_name, paths)):
-            return None
     variant = next((v for v in ("detected", "labeled") if v in map(plain, (root.name, root.path.resolve().name))), None)
     domain = empty(root.path, f"CUHK03-NP ({variant})" if variant else "Market-style")
     for split, folder in folders.items():
         if folder:
             read_split(domain, split, folder)
-    if (validation := root.folder("val", "validation")) and validation is not folders["train"]:
+    validation = root.folder("val", "validation")
+    if validation and folders["train"] not in (validation, root.folder("train_all"), root.folder("trainval")):
         read_split(domain, "train", validation)
+    if domain.layout == PER_CAMERA:
+        domain.task_is_a_guess = bool(domain.doubt) and not only_reid
+        if domain.splits["gallery"] and not folders["query"]:
+            query_across_cameras(domain, domain.splits["gallery"], whole_set=False)
     return domain
 
 
@@ -99,9 +140,84 @@ def identity_folders(root: Folder) -> Domain:
     """A folder with no splits: all of it trains, or, as a target, every image queries all the others."""
     domain = empty(root.path, "Market-style")
     read_split(domain, "train", root)
+    if domain.layout == PER_CAMERA:
+        return query_across_cameras(domain, domain.splits["train"])
     domain.layout += ", unsplit"
     domain.splits["query"] = domain.splits["gallery"] = domain.splits["train"]
+    domain.notes.append(no_split("every image queries all the others"))
     return domain
+
+
+def camera_first(root: Folder) -> Domain | None:
+    """VIPeR, Occluded-REID and their like. A split copy beside the cameras, such as FedReID's pytorch/, comes first."""
+    if len(cameras := camera_folders(root)) < 2:
+        return None
+    for folder in root.folders:
+        if folder not in cameras and (prepared := split_folders(folder)):
+            prepared.notes.append(f"this split is used, and not {some(camera.name for camera in cameras)} beside it")
+            return prepared
+    domain = identity_folders(root)
+    people = {sample.label for sample in domain.splits["train"]}
+    domain.task_is_a_guess = bool(domain.doubt) or len(people) < 2 or domain.layout != PER_CAMERA
+    domain.notes.append("a number or a name is taken to be the same person in every camera")
+    return domain
+
+
+def prid(root: Folder) -> Domain | None:
+    """PRID 2011, which is told from other pairs of cameras by its folders' names, or by its unpaired people."""
+    shots = root.folder("single_shot", "multi_shot") or root
+    if not (shots.folder("cam_a") and shots.folder("cam_b")) or shots.folder("pytorch"):
+        return None
+    names = [{p[0].split(".")[0] for p, _ in camera.walk()} for camera in camera_folders(shots)]
+    if len(names) != 2 or not all(any(re.fullmatch(r"person_[0-9]{4}", n, re.IGNORECASE) for n in ns) for ns in names):
+        return None
+    unpaired = [number for name in names[0] ^ names[1] if (number := person_in(name))]
+    named = re.search(r"prid(?![a-z])|(single|multi).?shot", fold("/".join(shots.path.absolute().parts[-2:])))
+    if not (named or (unpaired and min(map(int, unpaired)) > PRID_SHARED)):
+        return None
+    domain = empty(shots.path, "PRID 2011")
+    read_split(domain, "train", shots)
+    domain.layout, domain.splits["train"] = (
+        "PRID 2011",
+        [
+            s._replace(label=f"{s.camera}/{s.label}") if s.label.isdigit() and int(s.label) > PRID_SHARED else s
+            for s in domain.splits["train"]
+        ],
+    )
+    domain.notes.append(f"above {PRID_SHARED}, a number is a different person in each camera")
+    return query_across_cameras(domain, domain.splits["train"])
+
+
+def grid(root: Folder) -> Domain | None:
+    """GRID. Its gallery's distractors are all numbered 0000, so they do not train."""
+    probe, gallery = root.folder("probe"), root.folder("gallery")
+    if not (probe and gallery and any(map(GRID_NAME.match, probe.unwrapped().images))):
+        return None
+    domain = empty(root.path, "GRID")
+    for split, folder in (("query", probe), ("gallery", gallery)):
+        for parts, path in folder.walk():
+            if match := GRID_NAME.match(parts[-1]):
+                domain.splits[split].append(Sample(path, whole_number(match[1]), match[2]))
+            else:
+                domain.misnamed.append(f"{path} (its name is not like GRID's 0001_1_25004_107_32_106_221.jpeg)")
+    domain.splits["train"] = [s for s in domain.splits["query"] + domain.splits["gallery"] if s.label != "0"]
+    domain.notes.append(no_split("probe queries gallery"))
+    return domain
+
+
+def cuhk01(root: Folder) -> Domain | None:
+    """CUHK01: four shots of each person, two from each camera. i-LIDS has the same names, but other shots."""
+    names = {os.path.join(root.path, name): CUHK01_NAME.match(name) for name in root.images}
+    shots = {int(match[2]) for match in names.values() if match}
+    if shots != {1, 2, 3, 4} or 2 * sum(map(bool, names.values())) <= len(names):
+        return None
+    domain = empty(root.path, "CUHK01")
+    for path, match in names.items():
+        if match:
+            domain.splits["train"].append(Sample(path, whole_number(match[1]), "1" if int(match[2]) <= 2 else "2"))
+        else:
+            domain.misnamed.append(f"{path} (its name is not like CUHK01's 0001001.png)")
+    return query_across_cameras(domain, domain.splits["train"]) if len(domain.splits["train"]) > 4 else None
 
 
 def msmt17(root: Folder) -> Domain | None:
@@ -122,6 +238,7 @@ def msmt17(root: Folder) -> Domain | None:
         elif path and not folder:
             domain.notes.append(f"{path.name} is not used: there is no {part}/ or mask_{part}_v2/ beside it")
         elif path and folder:
+            domain.lists.append(path)
             for file, identity in read_list(path, folder.unwrapped()):
                 if named := parse_name(file):
                     domain.splits["train" if part == "train" else name].append(named._replace(label=identity))
@@ -155,11 +272,14 @@ def cuhk03_classic(root: Folder) -> Domain | None:
     if not (images and meta and splits):
         return None
     domain = empty(root.path, "CUHK03 (classic 1,367/100, split 0)")
+    domain.lists.append(splits)
     try:
-        identities, split = parse_text(meta, json.loads)["identities"], parse_text(splits, json.loads)[0]
+        about, split = parse_text(meta, json.loads), parse_text(splits, json.loads)[0]
+        if "cuhk03" not in plain(about.get("name", "cuhk03")):  # open-reid writes every set in this form
+            domain.layout = f"open-reid's {about['name']} (split 0)"
         for name, key in (("train", "trainval"), ("query", "query"), ("gallery", "gallery")):
             for identity in split[key]:
-                for camera, files in enumerate(identities[identity]):
+                for camera, files in enumerate(about["identities"][identity]):
                     for file in {"train": files, "query": files[-1:], "gallery": files[:-1] or files}[name]:
                         path = images.unwrapped().resolve(file) or str(images.path / file)
                         domain.splits[name].append(Sample(path, str(identity), str(camera)))
@@ -168,32 +288,65 @@ def cuhk03_classic(root: Folder) -> Domain | None:
     return domain
 
 
+def csv_identities(domain: Domain, cells: list[tuple[int, str]]) -> list[str]:
+    """17 and 017 are one person. Other spellings that nearly agree may be one or two, so they are refused."""
+    labels, first = column_labels(domain.root, cells), dict[str, tuple[int, str, str]]()
+    for (line, cell), label in zip(cells, labels, strict=True):
+        cell = unicodedata.normalize("NFC", bytewise(cell).strip())
+        other_line, other, other_label = first.setdefault(whole_number(label.lstrip("# ")), (line, cell, label))
+        if other != cell and not (label == other_label and label.lstrip("-").isdigit()):
+            raise UserError(
+                f"{domain.root}, line {line}: is {cell!r} the same person as {other!r} on line {other_line}? Spell "
+                "them alike or more differently, and delete any row that is commented out."
+            )
+    if junk := labels.count(JUNK):
+        domain.notes.append(f"left out {junk:,} rows whose identity is -1, which marks junk")
+    return labels
+
+
 def csv_file(path: Path, root: Folder) -> Domain | None:
     """Paths are relative to the file's folder. Without a split column, all of it trains."""
+    text = parse_text(path, str)
+    try:
+        rows = table_rows(text, COLUMNS, needed=2, checked=("path", "split"))
+    except UserError as error:
+        raise UserError(f"{path}, {error}") from error
+    if rows is None:
+        return None
+    for line, row in rows:
+        if blank := [column for column, cell in row.items() if NO_VALUE.fullmatch(cell)]:
+            value = row[blank[0]] or "empty"
+            raise UserError(f"{path}, line {line}: the {blank[0]} is {value}. Fill it in, or drop the row.")
+    domain, seen = empty(path, "CSV"), dict[tuple[str, str], int]()
+    identities = csv_identities(domain, [(line, row["identity"]) for line, row in rows])
+    cameras = column_labels(path, [(line, row.get("camera", "")) for line, row in rows])
     splits = {plain(name): split for split, names in SPLIT_NAMES.items() for name in names}
+    for (line, row), identity, camera in zip(rows, identities, cameras, strict=True):
+        where = f"{path}, line {line}"
+        if (split := splits.get(plain(row.get("split", "train")))) is None:
+            raise UserError(f"{where}: the split {row['split']!r} is not train, query or gallery")
+        file = listed_file(root, row["path"], where, f"there is no file {row['path']} (paths start from {root.path})")
+        if seen.setdefault((file, split), line) != line:
+            raise UserError(f"{where}: {bytewise(row['path'])} is already on line {seen[file, split]}")
+        if identity != JUNK:
+            domain.splits[split].append(Sample(file, identity, camera))
+    if len(rows) > 1 and len({(row["identity"], row.get("camera"), row.get("split")) for _, row in rows}) == len(rows):
+        check_id_column(path, text)
+    if rows and "split" not in rows[0][1]:
+        domain.notes.append("it has no split column, so all its images are for training")
+    return domain
 
-    def parse(text: str) -> Domain | None:
-        if (rows := table_rows(text, COLUMNS, needed=2)) is None:
-            return None
-        domain, seen = empty(path, "CSV"), dict[tuple[str, str], int]()
-        if rows and "split" not in rows[0][1]:
-            domain.notes.append("it has no split column, so all its images are for training")
-        for line, row in rows:
-            where = f"{path}, line {line}"
-            if blank := [column for column, cell in row.items() if NO_VALUE.fullmatch(cell)]:
-                raise UserError(f"{where}: the {blank[0]} is {row[blank[0]] or 'empty'}. Fill it in, or drop the row.")
-            if (split := splits.get(plain(row.get("split", "train")))) is None:
-                raise UserError(f"{where}: the split {row['split']!r} is not train, query or gallery")
-            if (file := root.resolve(row["path"])) is None:
-                raise UserError(f"{where}: there is no file {row['path']} (paths start from {root.path})")
-            if seen.setdefault((file, split), line) != line:
-                raise UserError(f"{where}: {row['path']} is already on line {seen[file, split]}")
-            identity, camera = (whole_number(fold(row.get(column, ""))) for column in ("identity", "camera"))
-            if identity != JUNK:
-                domain.splits[split].append(Sample(file, identity, camera))
-        return domain
 
-    return parse_text(path, parse)
+def check_id_column(path: Path, text: str) -> None:
+    """For identities that never repeat within a camera and a split: `id` may only count rows, if a rival is there."""
+    rival = ("label", "labels", "class", "classid", "subject", "subjectid", "name", "target", "individual", "vehicleid")
+    if not table_rows(text, {"clear": COLUMNS["identity"][:-1]}, 1, ["clear"]) and (
+        rows := table_rows(text, {"id": ("id",), "rival": rival}, 2, ["id", "rival"])
+    ):
+        raise UserError(
+            f"{path}, line {rows[0][0]} on: the column id seems to number the rows, not the people. "
+            "Give the people's column the heading identity."
+        )
 
 
 def csv_in(root: Folder) -> Domain | None:

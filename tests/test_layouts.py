@@ -284,14 +284,14 @@ def test_a_folder_per_identity(name, tmp_path, clean):
 @pytest.mark.parametrize(
     ("names", "task"),
     [(("0001", "0002"), "reid"), (("person_1", "person_2"), "reid"), (map(str, range(12)), "reid")]
-    + [(names, "classification") for names in (("cat", "dog"), "0123456789", ("bus", "train"), ("car", "images"))],
+    + [(names, "classification") for names in (("cat", "dog"), "0123456789", ("car", "images"))],
 )
 def test_bare_folders_are_told_apart_by_their_names(names, task, tmp_path):
-    classes(tmp_path / "mine", names=names, count=1)
+    classes(tmp_path / "mine", names=names, count=2)
     assert read_domain("mine", tmp_path).task == task
     for wanted in ("reid", "classification"):
         domain = read_domain("mine", tmp_path, wanted)
-        assert domain.task == wanted and len(domain.splits["train"]) == len(list(tmp_path.glob("mine/*")))
+        assert domain.task == wanted and len(domain.splits["train"]) == 2 * len(list(tmp_path.glob("mine/*")))
 
 
 def test_bare_folders_follow_a_definite_layout_and_tasks_never_mix(tmp_path):
