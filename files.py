@@ -21,6 +21,7 @@ LITTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "__
 LEGACY_ENCODINGS = ()  # unused, and kept for programs that import it
 UNDECODED = re.compile("[\udc80-\udcff]")  # the bytes of a list that are not UTF-8
 THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
+GROUPED = re.compile(r"[1-9][0-9]{0,2}([\s.,'\u2019][0-9]{3})+")
 LIST_FOLDER = re.compile(r"split|list|label|txt|annot|protocol|partition|^(exp|idx|info|meta)$")
 T = TypeVar("T")
 
@@ -202,9 +203,12 @@ def whole_number(text: str) -> str:
 def column_labels(path: Path, cells: Sequence[tuple[int, str]]) -> list[str]:
     """The labels in a column of (line number, cell). A number that may stand for another is refused."""
     decimals = all(re.fullmatch(r"-?[0-9]+[.,]000", cell) for _, cell in cells)
+    grouped = any(GROUPED.fullmatch(bytewise(cell)) and not THOUSANDS.fullmatch(cell) for _, cell in cells)
     labels = []
     for line, cell in cells:
         cell = cell[:-4] if decimals else bytewise(cell).strip()
+        if grouped and GROUPED.fullmatch(cell):  # beside 1,234 there is no doubt about 1,000
+            cell = re.sub("[^0-9]", "", cell)
         rounded = re.fullmatch(r"[0-9][.,]([0-9]+)[eE]\+([0-9]+)", cell)
         if THOUSANDS.fullmatch(cell) or (rounded and len(rounded[1]) < int(rounded[2])):
             problem = "may have been rounded" if rounded else f"may be {cell[:-4]} or {cell[:-4]}000"

@@ -48,6 +48,8 @@ def grouped(domain):
         (f"{HEADER},split", lambda n, p, i, c: f"{p},{i},{c},train,a remark"),
         (HEADER, with_identities("1.000", "2.000", "1000.000")),
         (HEADER, with_identities("1", "1,001", "1e+05")),
+        *((HEADER, with_identities("1", f"1{mark}000", f"1{mark}234")) for mark in ",.' \u202f"),
+        (HEADER, lambda n, p, i, c: f"{p},{i}{' ' * (n % 2)}000,{c}"),
         (HEADER, with_identities("1.1", "1.10", "1")),
         (HEADER, with_identities("Na", "Nan", "Noone")),
         (HEADER, lambda n, p, i, c: f"{p},{i:0{n % 3 + 1}},{c}"),
