@@ -20,7 +20,7 @@ PERSON = re.compile(r"(?:^|[\W_])(?:person|identity|pid|ped|id|p)[ _-]?([0-9]+)(
 LEADING_NUMBER = re.compile(r"([0-9]{1,6})[_-]")  # a longer one is a date or a time
 
 IDENTITY_FOLDER = re.compile(r"0\d{2,}|(id|pid|identity|p|person|ped)\d+")
-CAMERA_FOLDER = re.compile(r"(.*[\W_])?(cam|camera|view|cctv)([\W_]*[0-9].*|[\W_]+[a-z]|[a-d])|\w+.body.images")
+CAMERA_FOLDER = re.compile(r"(.*[\W_])?(cam|camera|view|cctv)([\W_]*[0-9].*|[\W_]+[a-z]|[a-n])|\w+.body.images")
 VIEW_FOLDER = re.compile(  # alone, any of these could be a class
     r"(c|ch|channel)[ _-]?[0-9]+|(cam|camera|view)[\W_].+|.+[\W_](cam|camera|view)"
     r"|front(al)?|back|rear|side|left|right|top|aerial|ground|occluded|partial|whole|holistic"
@@ -147,12 +147,15 @@ def doubt_people(paths: Sequence[Parts]) -> str:
 def doubt_cameras(paths: list[Parts]) -> str:
     """Why the people in these CAMERA/... paths cannot be trusted, or '' if they can."""
     cameras = sorted({parts[0] for parts in paths})
+    if others := [name for name in cameras if not is_view(name)]:
+        return f"{some(others)} lies among folders of cameras, and is not named like one"
     people = [parts[1:] for parts in paths if len(parts) > 2]
     names = [parts[1] for parts in paths if len(parts) == 2]
     # Folders such as c1 or left could be classes, so in them only a clear identity will do.
     clear = all(map(PERSON.search, names)) and (not people or numbered({parts[0] for parts in people}))
-    if 2 * sum(person_in(name) is None for name in names) > len(paths) or not (clear or any(map(is_camera, cameras))):
-        return f"the folders {some(cameras)} are named like cameras or views, and nothing says who is in each image"
+    surely_cameras = any(is_camera(name) or "cam" in fold(name) for name in cameras)
+    if 2 * sum(person_in(name) is None for name in names) > len(paths) or not (clear or surely_cameras):
+        return f"the folders {some(cameras)} are named like cameras or views, and it is not clear who is in each image"
     if not all(map(PERSON.search, names)) and len(cameras) > 1:
         pairs = {(parts[0], person_in(parts[1])) for parts in paths if len(parts) == 2 and person_in(parts[1])}
         if pairs and len(pairs) < len({number for _, number in pairs}) + 2:

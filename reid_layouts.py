@@ -31,7 +31,6 @@ from naming import (
     in_camera_folder,
     in_identity_folder,
     in_words,
-    is_view,
     parse_name,
     person_in,
 )
@@ -72,7 +71,7 @@ def read_split(domain: Domain, split: str, folder: Folder) -> None:
         check_folders_agree(folder, nested)
     elif cameras:
         domain.layout, samples = PER_CAMERA, [in_camera_folder(parts, path) for parts, path in found]
-        domain.doubt = domain.doubt or doubt_cameras([parts for parts, _ in found if is_view(parts[0])])
+        domain.doubt = domain.doubt or doubt_cameras([parts for parts, _ in found if len(parts) > 1])
     elif folder.folders:
         domain.layout = "a folder per identity"
         samples = [in_identity_folder(parts, path) if len(parts) > 1 else None for parts, path in found]

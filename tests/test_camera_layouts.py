@@ -39,7 +39,8 @@ def check_people(domain):
     ("name", "cameras"),
     [
         ("VIPeR/cam_{c}/{p:03}_45.bmp", "ab"),
-        ("Cam{c}/{p}-{s}.jpg", "AB"),
+        ("Cam{c}/{p}-{s}.jpg", "AE"),
+        ("camera_{c}/{p:03}_{s}.jpg", ("left", "right")),
         ("cam_{c}/{p:05}_00000.bmp", "01"),
         ("camera {c}/person_{p:04}.png", ("2", "10")),
         ("images/cam{c}/person{p:03}/cam{c}_person{p:03}.png", "12"),
@@ -172,7 +173,8 @@ def test_people_with_a_folder_for_each_camera_stay_people(name, tmp_path):
         ("{c}/x{p}.jpg", ("cat", "dog", "cam1"), TASKS, "cam1 are named like cameras"),
         ("{c}/{p:03}_x.jpg", ("front", "back"), TASKS[:2], "named like cameras or views"),
         ("cam{c}/{c}_{p}.jpg", "123", TASKS[:2], "hardly recur"),
-        ("cam{c}/20240101_{p:06}.jpg", "12", TASKS[:2], "nothing says who"),
+        ("cam{c}/20240101_{p:06}.jpg", "12", TASKS[:2], "not clear who"),
+        ("{c}/{p:03}_x.jpg", ("cam1", "cam2", "lobby"), TASKS, "lobby lies among|cam1, cam2 are named like"),
         ("{c}/x{p}.jpg", ("train", "test"), TASKS, "named like splits"),
         ("{c}/x{p}.jpg", ("cat", "dog", "val"), TASKS, "named like splits"),
         ("cam{c}/train/{p:04}/x.jpg", "12", TASKS[:2], "named like splits"),
@@ -188,7 +190,7 @@ def test_people_with_a_folder_for_each_camera_stay_people(name, tmp_path):
 def test_an_implausible_reading_stops_and_advises_no_flag(name, cameras, tasks, cause, tmp_path):
     draw(tmp_path / "mine", name, cameras=cameras)
     for task in tasks:
-        with pytest.raises(UserError, match=rf"{cause}.*labels read.*CSV") as error:
+        with pytest.raises(UserError, match=rf"({cause}).*labels read.*CSV") as error:
             read_domain("mine", tmp_path, task)
         assert " --" not in str(error.value)
 
