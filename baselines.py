@@ -21,12 +21,14 @@ from style import adain, coin, mix, style_of
 class Joint(Client):
     """All sources pooled at one site, which takes as many steps as the federation would."""
 
+    fixed_step = True
     federated = False
 
 
 class Single(Joint):
     """The first source alone."""
 
+    fixed_step = True
     first_source_only = True
 
 
@@ -40,6 +42,8 @@ def gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
 
 class FedProx(Client):
     """Li et al., MLSys 2020: the loss gains (mu / 2) |w - w_global|^2."""
+
+    fixed_step = True
 
     def begin(self, received: State) -> None:
         super().begin(received)
@@ -55,6 +59,7 @@ class FedProx(Client):
 class MOON(Client):
     """Li et al., CVPR 2021: features are drawn to the global model's, and away from this client's last model's."""
 
+    fixed_step = True
     temperature = 0.5
 
     def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
@@ -86,6 +91,8 @@ class SCAFFOLD(Client):
     that formula it stays right with momentum.
     """
 
+    fixed_step = True
+
     def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
         super().__init__(model, settings, turn)
         zeros = [nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in shared_parameters(self)]
@@ -115,6 +122,7 @@ class SCAFFOLD(Client):
 class FedReID(Client):
     """Wu and Gong, AAAI 2021: a private expert distils into the shared model, from a client's second turn on."""
 
+    fixed_step = True
     temperature = 3.0
 
     def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
@@ -137,6 +145,7 @@ class FedBN(Client):
     """Li et al., ICLR 2021: BatchNorm layers stay with the clients. They are uploaded in the last round only, to
     make the model for the target."""
 
+    fixed_step = True
     convolutional_only = True
 
     def is_batch_norm(self, key: str) -> bool:
@@ -153,7 +162,6 @@ class MixStyle(Client):
     """Zhou et al., ICLR 2021: after each of stages 1-3, with probability 0.5, random pairs mix their styles."""
 
     convolutional_only = True
-    fixed_step = False
 
     def perturb(self, styles: Tensor) -> Tensor:
         return mix(styles)
@@ -178,8 +186,6 @@ class DSU(MixStyle):
 class CrossStyle(Client):
     """CrossNorm (Tang et al., ICCV 2021) on the input of every step, as the DACS authors run it."""
 
-    fixed_step = False
-
     def predict(self, x: Tensor, y: Tensor) -> Output:
         return super().predict(cross_norm(x), y)
 
@@ -187,6 +193,7 @@ class CrossStyle(Client):
 class SNR(Client):
     """Jin et al., CVPR 2020: an `snr.SNR` block after each of stages 1-3. `Model.loss` adds their causality loss."""
 
+    fixed_step = True
     convolutional_only = True
 
     @classmethod
@@ -197,6 +204,8 @@ class SNR(Client):
 class FedDG(Client):
     """Liu et al., CVPR 2021: low Fourier amplitudes are interpolated with another client's. To that end the
     low-frequency amplitudes of single images leave the site."""
+
+    fixed_step = True
 
     def share(self, batches: Iterator[tuple[Tensor, Tensor]]) -> State:
         radius = max(min(self.settings.size) // 32, 1)
@@ -216,6 +225,7 @@ class FedSR(Client):
     """Nguyen et al., NeurIPS 2022: the feature is a draw z ~ N(mu, sigma^2), with a penalty on its length (L2R)
     and on its KL divergence from a learnt Gaussian r(z | y) (CMI). The model that is scored uses mu."""
 
+    fixed_step = True
     l2r, cmi = 0.01, 5e-4
 
     def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:

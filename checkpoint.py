@@ -4,10 +4,12 @@ import contextlib
 import errno
 import json
 import os
-import shutil
+import re
 import tempfile
+import uuid
 import zipfile
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
@@ -16,8 +18,9 @@ import torch
 from torch import Tensor
 
 from errors import UserError
+from progress import say
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, the private states were members of checkpoint.pt
 State = dict[str, Tensor]
 
 
@@ -68,20 +71,28 @@ def save_file(path: Path, kind: str, content: dict[str, Any], attachments: dict[
                     archive.write(source, f"{top}/{name}")
 
 
-def load_file(path: Path, kind: str) -> dict[str, Any]:
-    if not path.is_file():
-        raise UserError(f"there is no file {path}. A run keeps its {kind} in its folder, as {kind}.pt.")
+def read_archive(path: Path, kind: str) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             if member := archive.testzip():  # torch.load does not check checksums
                 raise zipfile.BadZipFile(member)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        raise UserError(f"there is no file {path}. A run keeps its {kind} in its folder.") from error
+    except PermissionError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Change its permissions.") from error
+    except MemoryError:
+        raise
     except Exception as error:  # a damaged archive or pickle can raise nearly anything
-        raise UserError(
-            f"{path} is truncated, damaged or not a fedstyle {kind}. Use a whole copy of {kind}.pt."
-        ) from error
+        raise UserError(f"{path} is truncated, damaged or not a fedstyle {kind}. Use a whole copy of it.") from error
+
+
+def load_file(path: Path, kind: str, also: str | None = None) -> dict[str, Any]:
+    """`also` is another kind that will do."""
+    content = read_archive(path, kind)
     found = content.get("format") if isinstance(content, dict) else None
-    if not isinstance(found, str) or found != f"fedstyle {kind}" or not isinstance(content.get("version"), int):
+    wanted = [f"fedstyle {each}" for each in (kind, also) if each]
+    if not isinstance(found, str) or found not in wanted or not isinstance(content.get("version"), int):
         what = f"a {found}" if found in ("fedstyle model", "fedstyle checkpoint") else "some other file"
         raise UserError(f"{path} is {what}, not a fedstyle {kind}. Use the {kind}.pt of a run.")
     if content["version"] > FORMAT_VERSION:
@@ -91,31 +102,91 @@ def load_file(path: Path, kind: str) -> dict[str, Any]:
     return content
 
 
+def started_in(folder: Path, command: Mapping[str, Any]) -> Path:
+    """The folder that a run's relative paths start from. If that is gone or unknown, the way to --out is undone."""
+    if "cwd" in command and Path(command["cwd"]).is_dir():
+        return Path(command["cwd"])
+    out, folder = Path(command["flags"].get("out") or Path("runs", folder.name)), folder.resolve()
+    return folder.parents[len(out.parts) - 1] if not out.is_absolute() and folder.match(f"*/{out}") else Path()
+
+
 def client_members(archive: zipfile.ZipFile) -> dict[int, str]:
     return {int(Path(name).stem): name for name in archive.namelist() if "/clients/" in name}
 
 
 def load_private(path: Path, client: int) -> State:
-    """A client's private state from a checkpoint; empty if it has none there."""
+    """A client's private state as of a checkpoint; empty if it has none there."""
     with zipfile.ZipFile(path) as archive:
-        member = client_members(archive).get(client)
-        return torch.load(BytesIO(archive.read(member)), map_location="cpu", weights_only=True) if member else {}
+        if member := client_members(archive).get(client):  # format 1
+            return torch.load(BytesIO(archive.read(member)), map_location="cpu", weights_only=True)
+    file = torch.load(path, weights_only=True, mmap=True).get("clients", {}).get(client)
+    return read_archive(path.parent / file, "client state") if file else {}
+
+
+class Writer:
+    """Runs jobs in order: at once, or inside `in_background` on a thread. After one has failed, none runs."""
+
+    def __init__(self) -> None:
+        self.pool: ThreadPoolExecutor | None = None
+        self.last: Future[None] | None = None
+
+    def submit(self, job: Callable[[], None]) -> Future[None] | None:
+        def after(before: Future[None] | None) -> None:
+            self.wait(before)
+            job()
+
+        if self.pool is None:
+            job()
+        else:
+            self.last = self.pool.submit(after, self.last)
+        return self.last
+
+    @staticmethod
+    def wait(job: Future[None] | None) -> None:
+        if job:
+            job.result()
+
+    def flush(self) -> None:
+        self.wait(self.last)
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Whatever ends the block, the jobs in hand are finished first."""
+        try:
+            with ThreadPoolExecutor(1) as self.pool:
+                yield
+            self.flush()
+        finally:
+            self.pool = self.last = None
 
 
 class Shelf(MutableMapping[int, State]):
-    """The clients' private states, on disk between their turns, so that memory does not grow with their number."""
+    """The clients' private states, on disk between their turns, so that memory does not grow with their number.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    Each state gets a new file, as the last checkpoint still needs the old one.
+    """
+
+    def __init__(self, folder: Path, writer: Writer | None = None) -> None:
+        self.folder, self.writer = folder, writer or Writer()
         self.files: dict[int, Path] = {}
+        self.newest: tuple[int, Future[None] | None] = (-1, None)  # the one state that may still be unwritten
 
     def __setitem__(self, client: int, state: State) -> None:
-        path = self.files[client] = self.folder / f"{client}.pt"
-        with writing(path), open(path, "wb") as file:
-            torch.save({key: value.cpu() for key, value in state.items()}, file)
+        path, state = self.folder / f"{client}-{uuid.uuid4().hex[:12]}.pt", {k: v.cpu() for k, v in state.items()}
+
+        def write() -> None:
+            with writing(self.folder):
+                self.folder.mkdir(exist_ok=True)
+            with atomic(path) as file:
+                torch.save(state, file)
+
+        self.writer.wait(self.newest[1])
+        self.files[client], self.newest = path, (client, self.writer.submit(write))
 
     def __getitem__(self, client: int) -> State:
-        return torch.load(self.files[client], weights_only=True)
+        if client == self.newest[0]:
+            self.writer.wait(self.newest[1])
+        return torch.load(self.files[client], weights_only=True, mmap=True)
 
     def __contains__(self, client: object) -> bool:
         return client in self.files
@@ -167,7 +238,9 @@ class RunFolder:
         self.suffix = f".rank{rank}" if rank else ""
         self.checkpoint = path / f"checkpoint{self.suffix}.pt"
         self.pending = path / f"checkpoint{self.suffix}.pending.pt"
-        self.shelf = Shelf(path / f".clients{self.suffix}")
+        self.writer = Writer()
+        self.shelf = Shelf(path / f"clients{self.suffix}", self.writer)
+        self.pending_files: list[Path] = []
 
     def holds_a_run(self) -> bool:
         results = [] if self.suffix else [self.path / name for name in ("result.json", "model.pt", "metrics.jsonl")]
@@ -178,34 +251,84 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
 
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        with locked(self.path / f".lock{self.suffix}"):
-            try:
-                with writing(self.path):
-                    self.shelf.folder.mkdir(exist_ok=True)
-                yield
-            finally:
-                shutil.rmtree(self.shelf.folder, ignore_errors=True)
+    def claim(self) -> contextlib.AbstractContextManager[None]:
+        return locked(self.path / f".lock{self.suffix}")
+
+    def busy(self) -> bool:
+        """Whether a live run holds this folder."""
+        try:
+            with self.claim() if (self.path / f".lock{self.suffix}").exists() else contextlib.nullcontext():
+                return False
+        except UserError as error:
+            return "another run" in str(error)
 
     def save(self, content: dict[str, Any], pending: bool = False) -> None:
-        attachments = {f"clients/{client}.pt": path for client, path in self.shelf.files.items()}
-        save_file(self.pending if pending else self.checkpoint, "checkpoint", content, attachments)
+        """The checkpoint names the clients' files, so a round writes only its participants' states."""
+        files = dict(self.shelf.files)
+        names = {client: f"{path.parent.name}/{path.name}" for client, path in files.items()}
+
+        def write() -> None:
+            save_file(self.pending if pending else self.checkpoint, "checkpoint", content | {"clients": names})
+            if pending:
+                self.pending_files = list(files.values())
+            else:
+                self.prune(list(files.values()))
+
+        self.writer.submit(write)
+
+    def save_metrics(self, lines: list[dict[str, Any]]) -> None:
+        """On Windows a reader that holds the file open forbids replacing it, and may forbid writing to it."""
+        path = self.path / "metrics.jsonl"
+
+        def write() -> None:
+            try:
+                save_json(path, lines, lines=True)
+            except UserError as error:
+                if not isinstance(error.__cause__, PermissionError):
+                    raise
+                try:
+                    path.write_bytes("".join(f"{json.dumps(line)}\n" for line in lines).encode())
+                except PermissionError:
+                    say(f"note: another program holds {path}. The next round, or --resume, brings it up to date.")
+
+        self.writer.submit(write)
+
+    def prune(self, needed: list[Path]) -> None:
+        """Delete the private states that neither the checkpoint nor the shelf names."""
+        kept = {*needed, *self.shelf.files.copy().values()}
+        for path in self.shelf.folder.glob("*.pt*"):
+            if path not in kept and re.fullmatch(r"\.?\d+-[0-9a-f]{12}\.pt(\.partial)?", path.name):
+                with contextlib.suppress(OSError):  # Windows keeps a file that is mapped; the next round takes it
+                    path.unlink()
 
     def commit(self) -> None:
         with writing(self.checkpoint):
             os.replace(self.pending, self.checkpoint)
+        self.prune(self.pending_files)
 
     def saved_rounds(self) -> dict[int, Path]:
         paths = [path for path in (self.pending, self.checkpoint) if path.exists()]
         return {len(load_file(path, "checkpoint")["metrics"]): path for path in paths}
 
     def restore(self, path: Path) -> None:
-        """Make `path` the checkpoint, and put the private states in it on the shelf."""
+        """Make `path` the checkpoint, and put its private states on the shelf."""
+        self.shelf.files = {i: self.path / name for i, name in load_file(path, "checkpoint").get("clients", {}).items()}
+        for file in self.shelf.files.values():
+            read_archive(file, "client state")
         if path == self.pending:
             self.commit()
         self.pending.unlink(missing_ok=True)
         with zipfile.ZipFile(self.checkpoint) as archive:
-            clients = list(client_members(archive))
-        for client in clients:
+            members = list(client_members(archive))
+        for client in members:
             self.shelf[client] = load_private(self.checkpoint, client)
+
+    def drop_checkpoint(self) -> None:
+        """Keep the results and `model.pt` alone. The run can then not be continued."""
+        with writing(self.path):
+            self.checkpoint.unlink(missing_ok=True)
+            self.pending.unlink(missing_ok=True)
+        self.shelf.files = {}
+        self.prune([])
+        with contextlib.suppress(OSError):
+            self.shelf.folder.rmdir()

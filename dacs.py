@@ -1,23 +1,42 @@
 """DACS (Yang et al., AAAI 2024): Algorithm 1, as its difference from the plain client."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from federated import Client, State, Turn
-from losses import authenticity_loss, diversity_loss, entropy, gradient_only_to
-from reid_model import Model
-from settings import Settings
+from federated import Client, Config, State, Turn
+from losses import Output, authenticity_loss, diversity_loss, entropy, gradient_only_to
 from stm import STM, channel_statistics
 
+if TYPE_CHECKING:
+    from reid_model import Model
+    from settings import Settings
+
 SNAPSHOT_ROUNDS = (0, 1, 2, 5, 10, 20, 30)  # the STM is kept as it was after these rounds, for Fig. 3
+
+
+@dataclass(frozen=True)
+class DACSConfig(Config):
+    """The settings that this file reads, for use without run.py."""
+
+    size: tuple[int, int] = (256, 128)
+    lambda_div: float = 1.0
+    lambda_au: float = 5.0
+    distance: str = "wasserstein"
+    stm_level: str = "spatial"
+    au_terms: str = "both"
 
 
 class DACS(Client):
     """`model` is the local-side global model f_G, `local` is f_L and `stm` is phi."""
 
+    fixed_step = True
     snapshots: Tensor
 
     def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
@@ -35,31 +54,47 @@ class DACS(Client):
 
         # Stage 1: expert training
         if f_L is not None:
-            log["expert"] = f_L.train().requires_grad_(True).loss(f_L(x, y))  # Eq. 7
-            log["expert"].backward()  # [3]
+            log["expert"] = L_expert = f_L.loss(f_L(x, y))  # Eq. 7
+            self.backward(L_expert)  # [3]
             self.update(self.local_optimizer)
-            f_L.eval().requires_grad_(False)  # frozen: x' must not move its BatchNorm statistics
 
-        # Stage 2: joint optimisation. Eq. 8's first term goes back alone, to hold one set of activations at a time.
-        original = self.predict(x, y)
-        log["loss"] = f_G.loss(original)  # L_loc(x, y; f_G)
-        log["loss"].backward()  # [3]
-        if self.turn.round > 0:
+        # Stage 2: joint optimisation of Eq. 8,
+        #   L = L_loc(x, y; f_G) + L_loc(phi(x), y; f_G, phi) + lambda_div L_div + lambda_au L_au.
+        # Its first term goes back alone, so that one set of activations is held at a time.
+        L_loc, logits = self.loss_and_logits(x, y)
+        self.backward(L_loc)  # [3]
+        log["loss"] = L_loc
+        if self.turn.round > 0:  # the first round has no STM
             x_novel = phi(x)  # Eq. 2
             if f_L is not None:
-                log["H_L_novel"] = gradient_only_to(x_novel, entropy(f_L(x_novel).logits))  # [2]
+                with self.frozen_local:  # x' must not move its BatchNorm statistics
+                    H_L_novel = self.entropy_for_stm(x_novel, f_L(x_novel).logits)  # [2]
             novel = f_G(x_novel, y)
-            log["novel"] = f_G.loss(novel)  # L_loc(phi(x), y; f_G, phi)
-            log["div"] = diversity_loss(*channel_statistics(x), phi.mu_hat, phi.sigma_hat, s.distance)  # Eq. 4
-            rest = log["novel"] + self.lambda_div * log["div"]
+            L_novel = f_G.loss(novel)
+            L_div = diversity_loss(*channel_statistics(x), phi.mu_hat, phi.sigma_hat, s.distance)  # Eq. 4
+            L_au: Tensor | float = 0.0
+            log |= {"novel": L_novel, "div": L_div}
             if f_L is not None:
-                log["H_G"] = entropy(original.logits[: len(x)].detach())
-                log["H_G_novel"] = gradient_only_to(x_novel, entropy(novel.logits), keep_graph=True)  # [1]
-                log["au"] = authenticity_loss(log["H_G"], log["H_G_novel"], log["H_L_novel"], s.au_terms)  # Eq. 6
-                rest = rest + s.lambda_au * log["au"]
-            rest.backward()  # [3]
+                H_G, H_G_novel = entropy(logits), self.entropy_for_stm(x_novel, novel.logits, keep_graph=True)  # [1]
+                L_au = authenticity_loss(H_G, H_G_novel, H_L_novel, s.au_terms)  # Eq. 6
+                log |= {"H_G": H_G, "H_G_novel": H_G_novel, "H_L_novel": H_L_novel, "au": L_au}
+            self.backward(L_novel + self.lambda_div * L_div + s.lambda_au * L_au)  # the rest of Eq. 8 [3]
+        self.correct_gradients()
         self.update(self.optimizer)  # f_G and phi
         return {name: value.detach() for name, value in log.items()}
+
+    def loss_and_logits(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The `loss` hook's value, and the detached logits that f_G gave for x on the way."""
+        outputs: list[Output] = []
+        with self.model.register_forward_hook(lambda module, inputs, output: outputs.append(output)):
+            loss = self.loss(x, y)
+        with torch.no_grad():
+            output = outputs[0] if outputs else self.predict(x, y)  # a loss may call the model's layers one by one
+        return loss, output.logits[: len(x)].detach()
+
+    def entropy_for_stm(self, x_novel: Tensor, logits: Tensor, keep_graph: bool = False) -> Tensor:
+        """H of Eq. 5, with a gradient that trains the STM and neither model."""
+        return gradient_only_to(x_novel, entropy(logits), keep_graph, self.gradient_scale)
 
     def trained(self) -> Iterable[nn.Parameter]:
         return [*super().trained(), *self.stm.parameters()]
@@ -68,6 +103,7 @@ class DACS(Client):
         super().begin(received)
         if self.local is not None:
             self.local_optimizer = self.sgd(self.local.parameters())
+            self.frozen_local = Freezer(self.local)
 
     def stm_state(self) -> Tensor:
         return torch.stack([self.stm.mu_hat, self.stm.sigma_hat]).detach()  # [2, C, H, W]
@@ -75,3 +111,24 @@ class DACS(Client):
     def finish(self) -> State:
         self.snapshots[sum(round <= self.turn.round for round in SNAPSHOT_ROUNDS) :] = self.stm_state()
         return super().finish() | {"stm_moved": (self.stm_state() - self.snapshots[0]).square().mean().sqrt()}
+
+
+class Freezer:
+    """Inside `with`, the module is as after `.eval().requires_grad_(False)`. Its layers are listed once, since walking
+    a ResNet-50 four times a step costs as much as launching a hundred kernels."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.layers = [vars(layer) for layer in module.train().modules() if layer.training]
+        self.weights = [weight for weight in module.parameters() if weight.requires_grad]
+
+    def switch(self, training: bool) -> None:
+        for layer in self.layers:
+            layer["training"] = training
+        for weight in self.weights:
+            weight.requires_grad = training
+
+    def __enter__(self) -> None:
+        self.switch(False)
+
+    def __exit__(self, *error: object) -> None:
+        self.switch(True)

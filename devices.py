@@ -4,7 +4,11 @@ import ctypes
 import gc
 import os
 import platform
+import shutil
+import subprocess
 import sys
+import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +16,66 @@ from torch import Tensor, nn
 from backbones import Stage
 from errors import UserError
 from federated import Client, State, Step
+from methods import is_ours
+from progress import say
 from settings import Settings
 
 
+def listed_gpu() -> str | None:
+    """The first GPU that the NVIDIA driver lists, unless the user hid them all."""
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return "{} (driver {})".format(*lines[0].rsplit(", ", 1)) if lines and ", " in lines[0] else None
+
+
+def cannot_use(gpu: str) -> str:
+    built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA support"
+    return (
+        f"this machine has a {gpu} that torch {torch.__version__}, which {built}, cannot use. Install a build that "
+        "fits: pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126 "
+        "suits drivers from 525 and cards from the V100 to the H200; for newer cards take cu130 and a driver from 580"
+    )
+
+
+def try_gpu(device: torch.device) -> None:
+    """torch calls a GPU available even if it has no kernels for it."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.cuda.set_device(device)
+            x = torch.ones(1, 3, 4, 4, device=device)
+            (torch.conv2d(x, x) + x[0, 0] @ x[0, 0]).sum().item()
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        if "out of memory" in reason or "busy" in reason:
+            raise UserError(f"{device} is taken ({reason}). Free it, or choose another with --device.") from error
+        raise UserError(f"{cannot_use(listed_gpu() or 'GPU')}. Or pass --device cpu. ({reason})") from error
+
+
 def pick_device(s: Settings) -> torch.device:
-    """Choose the device, and set torch up for it. Under torchrun each rank takes its own GPU."""
+    """Choose the device, try it, and set torch up for it. Under torchrun each rank takes its own GPU."""
     if s.threads:
         torch.set_num_threads(s.threads)
+    if s.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kinds = [kind for kind in available if available[kind]]
     kind, _, index = (kinds[0] if s.device == "auto" else s.device).partition(":")
+    if not available["cuda"] and s.device.startswith(("auto", "cuda")) and (gpu := listed_gpu()):
+        if s.device != "auto":
+            raise UserError(f"--device {s.device}: {cannot_use(gpu)}.")
+        say(f"warning: {cannot_use(gpu)}. Going on with the CPU, where the paper's run takes days.")
     if kind not in kinds or not (index or "0").isdigit():
         raise UserError(f"--device {s.device} is not available here. Choose from: {', '.join(kinds)}.")
     if kind != "cuda":
-        if kind == "mps" and s.precision == "bf16":
-            raise UserError("--precision bf16 is for CUDA and CPU. Drop the flag on MPS.")
+        if kind == "mps" and s.precision in ("bf16", "fp16"):
+            raise UserError(f"--precision {s.precision} is for CUDA and CPU. Drop the flag on MPS.")
         if kind == "cpu":
             keep_freed_memory()
         return torch.device(kind)
@@ -35,8 +84,8 @@ def pick_device(s: Settings) -> torch.device:
         raise UserError(
             f"there is no {device}: this machine has {torch.cuda.device_count()} GPUs, and each rank needs one"
         )
-    torch.cuda.set_device(device)
-    torch.backends.cudnn.benchmark = True
+    try_gpu(device)
+    torch.backends.cudnn.benchmark = not s.deterministic
     torch.backends.cudnn.allow_tf32 = s.precision != "fp32"
     return device
 
@@ -53,6 +102,45 @@ def keep_freed_memory() -> None:
 def uses_bf16(s: Settings, device: torch.device) -> bool:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return s.precision == "bf16" or (s.precision == "auto" and native)
+
+
+def precision_of(s: Settings, device: torch.device, method: type[Client] = Client) -> str:
+    """A user's own `step` may call `loss.backward()`, which underflows in fp16, so `auto` does not give it that."""
+    if s.precision != "auto":
+        return s.precision
+    if uses_bf16(s, device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" and is_ours(method.step.__module__) else "fp32"
+
+
+class LossScale(nn.Module):
+    """Loss scaling for fp16. Gradients are unscaled before any hook sees them, and the host never waits.
+
+    A pass that overflows adds no gradient and halves the scale. Otherwise the scale doubles every 2,000 passes.
+    """
+
+    scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(1024.0))
+
+    def backward(self, loss: Tensor, parameters: Iterable[nn.Parameter]) -> None:
+        parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        earlier = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        (loss * self.scale).backward()
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        overflow = torch.zeros((), device=loss.device)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflow, 1 / self.scale.float())
+        overflowed = overflow.bool()
+        for parameter, before in zip(parameters, earlier, strict=True):
+            if parameter.grad is not None:
+                parameter.grad.masked_fill_(overflowed, 0)
+            if before is not None:
+                parameter.grad = before if parameter.grad is None else before.add_(parameter.grad)
+        self.scale *= torch.where(overflowed, 0.5, 2 ** (1 / 2000))
 
 
 def compile_stages(module: nn.Module, backend: str = "inductor") -> None:

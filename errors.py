@@ -4,6 +4,11 @@ import argparse
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+DIVERGED = (
+    "the model's features are non-finite or overflow, so its training diverged. Train it with a lower --lr, or with "
+    "--clip 5."
+)
+
 
 class UserError(Exception):
     """Its message names the cause and the cure. Commands print it with no traceback and exit with status 2."""

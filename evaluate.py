@@ -68,7 +68,7 @@ def cmc_map(
     """Rank the gallery for each query by Euclidean distance. Takes tensors or arrays, and returns fractions.
 
     Gallery images with the query's identity and camera are ignored. Average precision is the mean of the
-    precisions at the hits. A match ranks behind every wrong image at the same distance.
+    precisions at the hits, not interpolated. A match ranks behind every wrong image at the same distance.
     """
     query, gallery = _tensor(query_features), _tensor(gallery_features)
     if query.ndim != 2 or gallery.ndim != 2 or query.shape[1] != gallery.shape[1] or not len(query) * len(gallery):
@@ -80,7 +80,8 @@ def cmc_map(
     query_cams, gallery_cams = _codes("cameras", query_cams, gallery_cams, query, gallery)
 
     # Distances are taken about a centre among the features, so that a large common offset costs little precision.
-    centre = gallery[:: max(len(gallery) // 64, 1)].median(0).values
+    sample = gallery[:: max(len(gallery) // 64, 1)]
+    centre = sample.sort(0).values[(len(sample) - 1) // 2]  # the median; torch's own has no deterministic CUDA form
     norms = torch.cat([(block - centre).square_().sum(1) for block in gallery.split(256)])
     if not (norms.isfinite().all() and query.sum(1).isfinite().all()):
         raise ValueError("the features hold NaN or infinite values")
@@ -115,6 +116,21 @@ def cmc_map(
         raise ValueError("no query has a match in the gallery from another camera")
     cmc = np.bincount(first_hits, minlength=max(len(gallery), 20)).cumsum() / len(first_hits)
     return Retrieval(precision_sum / len(first_hits), cmc, len(query) - len(first_hits))
+
+
+def standardise_by_camera(features: Tensor, cameras: Any, prior: float = 10.0) -> Tensor:
+    """Give each camera's features [N, D] zero mean and unit variance. That uses the unlabelled images being searched,
+    so a score with it is not domain generalization. A camera counts `prior` images of the overall statistics among its
+    own, or one with a single image would lose it."""
+    codes = torch.from_numpy(np.unique(_array(cameras), return_inverse=True)[1]).to(features.device)
+    overall_var, overall_mean = torch.var_mean(features, 0, correction=0)
+    result = torch.empty_like(features)
+    for camera in codes.unique():
+        own = features[codes == camera]
+        mean = (own.sum(0) + prior * overall_mean) / (len(own) + prior)
+        var = ((own - mean).square().sum(0) + prior * overall_var) / (len(own) + prior)
+        result[codes == camera] = (own - mean) / (var + 1e-12).sqrt()
+    return result
 
 
 def accuracy(predictions: Any, labels: Any) -> tuple[float, dict[Any, float]]:

@@ -1,9 +1,9 @@
-"""The three things that `run.py` does: train, score a saved model, and check the data."""
+"""What hangs on the loop of rounds (saving, resuming, progress, scores); and scoring a file, and checking data."""
 
-import copy
+import contextlib
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -12,39 +12,24 @@ from typing import Any
 import torch
 
 from checkpoint import FORMAT_VERSION, RunFolder, load_file, save_json
-from data import Loader, Site
-from devices import fast_step, peak_memory_gb, uses_bf16
+from data import Loader
+from devices import peak_memory_gb, precision_of
 from domain import Domain
 from errors import UserError, some
-from federated import START, Client, Federation, Link, State, Turn, stream
+from federated import START, Federation, Link, State, Turn, stream
 from layouts import read_domain
+from networks import is_own, late_keys, layers_of, load_server_state, scored_part
+from networks import new_client as new_client
+from networks import server_model as server_model
+from networks import starting_extractor as starting_extractor
 from plan import Loaded, Plan, check_names, differences, load_data
 from progress import Progress, say
-from ranks import together
-from reid_model import Extractor, Model, Spec, TrainedModel, load_model, save_model
+from ranks import last_common_round, together
+from reid_model import Extractor, TrainedModel, load_model, save_model
 from scoring import Target, describe
-from settings import Settings
-from weights import pretrained_extractor
+from settings import GROUP_OF, Settings
 
-
-def starting_extractor(method: type[Client], s: Settings) -> Extractor:
-    spec = Spec(**{name: value for name, value in asdict(s).items() if hasattr(Spec, name)} | method.parts(s))
-    stream(s.seed, 0, 1, START)
-    return pretrained_extractor(spec, s.weights)
-
-
-def new_client(
-    method: type[Client], start: Extractor, classes: int, s: Settings, turn: Turn, device: torch.device
-) -> Client:
-    extractor = copy.deepcopy(start)
-    extractor.bf16 = uses_bf16(s, device)
-    return method(Model(extractor, classes, s.margin), s, turn).to(device)
-
-
-def server_model(start: Extractor, classes: list[str], state: State) -> TrainedModel:
-    model = TrainedModel(copy.deepcopy(start), classes)
-    model.load_state_dict({key.removeprefix("model."): value for key, value in state.items()}, strict=False)
-    return model
+Line = dict[str, Any]  # of metrics.jsonl
 
 
 @dataclass
@@ -52,20 +37,41 @@ class Record:
     """What a checkpoint holds besides the weights."""
 
     settings: dict[str, Any]
-    command: dict[str, Any]  # the preset and the flags as they were given, for a bare --resume
+    command: dict[str, Any]  # the preset, the flags as they were given, and where: for a bare --resume
     checksums: dict[str, int]
     ranks: int
-    metrics: list[dict[str, Any]] = field(default_factory=list)
+    metrics: list[Line] = field(default_factory=list)
+    model: dict[str, Any] = field(default_factory=dict)  # what the server's weights belong to
+    total_seconds: float = 0.0
+
+
+@dataclass
+class Result:
+    """What `run.train` returns. Under torchrun only rank 0 has the scores."""
+
+    scores: dict[str, Any]  # on the first target, in percent
+    model: TrainedModel
+    targets: dict[str, dict[str, Any]]
+    source_scores: dict[str, dict[str, Any]]
+    metrics: list[Line]
+    out: Path
 
 
 def check_resumable(old: Mapping[str, Any], new: Record, out: Path) -> None:
-    more_rounds = max(old["settings"]["rounds"], new.settings["rounds"])
-    changes = differences(dict(old["settings"], rounds=more_rounds), new.settings)
+    def paths(settings: Mapping[str, Any]) -> list[str]:
+        """Files may move, so their folders are left out. The contents of all but a method's own are compared below."""
+        names = ["method", "weights", "holdout", *(settings.keys() - GROUP_OF.keys())]
+        return [name for name in names if isinstance(settings[name], str)]
+
+    was, now = ({**s, **{k: Path(s[k]).name for k in paths(s)}} for s in (old["settings"], new.settings))
+    changes = differences(was | {"rounds": now["rounds"]}, now)
     changes += [f"it had {old['ranks']} ranks and has {new.ranks}"] if old["ranks"] != new.ranks else []
     names = {f"source {i}": name for i, name in enumerate(new.settings["sources"], 1)}
+    whats = {"weights": "starting weights have", "method": f"code of {new.settings['method']} has"}
     for part in sorted(old["checksums"].keys() | new.checksums.keys()) if not changes else ():
-        if old["checksums"].get(part) != new.checksums.get(part):
-            what = "starting weights have" if part == "weights" else f"data of {part} has"
+        free = part.startswith("target ") or (part == "method" and part not in old["checksums"])
+        if not free and old["checksums"].get(part) != new.checksums.get(part):
+            what = whats.get(part, f"data of {part} has")
             changes.append(f"the {what} changed" + (f" ({names[part]})" if part in names else ""))
     if changes:
         raise UserError(f"cannot resume {out}: {some(changes)}. Put that back, or start a new run in another --out.")
@@ -73,8 +79,7 @@ def check_resumable(old: Mapping[str, Any], new: Record, out: Path) -> None:
 
 def resume(folder: RunFolder, record: Record, federation: Federation) -> None:
     """Go back to the last round that every rank saved."""
-    link = federation.link
-    with together(link):
+    with together(federation.link):
         saved = folder.saved_rounds()
         if not saved and folder.holds_a_run():
             raise UserError(
@@ -82,89 +87,172 @@ def resume(folder: RunFolder, record: Record, federation: Federation) -> None:
             )
         for path in saved.values():
             check_resumable(load_file(path, "checkpoint"), record, folder.path)
-    everyone = link.gather(list(saved))
-    if common := set.intersection(*map(set, everyone)):
-        folder.restore(saved[max(common)])
-        content = load_file(folder.checkpoint, "checkpoint")
-        federation.state, record.metrics = content["server"], content["metrics"]
-        say(f"resuming after round {len(record.metrics)}")
-    elif any(round > 0 for rounds in everyone for round in rounds):
-        raise UserError(
-            f"the ranks have no saved round in common: they have {everyone}. Restore the missing checkpoint."
-        )
-    else:
+    done = last_common_round(federation.link, list(saved))
+    if done is None:
         say(f"{folder.path} has no checkpoint yet, so the run starts from its beginning")
+        return
+    with together(federation.link):
+        if done > record.settings["rounds"]:
+            raise UserError(f"cannot resume {folder.path}: it is at round {done}. Give --rounds {done} or more.")
+        folder.restore(saved[done])
+    content = load_file(folder.checkpoint, "checkpoint")
+    device = next(iter(federation.sites.values())).device
+    federation.state = {key: value.to(device) for key, value in content["server"].items()}
+    federation.server.load_state_dict(content.get("server_state", {}))
+    record.metrics = content["metrics"]
+    record.total_seconds += content.get("total_seconds", sum(line["seconds"] for line in record.metrics))
+    say(f"resuming after round {done}")
+    if record.settings["schedule"] == "cosine" and content["settings"]["rounds"] != record.settings["rounds"]:
+        say("note: the cosine is stretched to the new --rounds, so this differs from one unbroken run of as many")
 
 
-def run_rounds(federation: Federation, folder: RunFolder, record: Record) -> None:
+@contextlib.contextmanager
+def journal(
+    federation: Federation,
+    folder: RunFolder,
+    record: Record,
+    scores_after: Callable[[int], Line] = lambda round: {},
+    on_round: Callable[[Line], object] | None = None,
+) -> Iterator[Callable[[dict[str, dict[str, float]]], None]]:
+    """Yields what to call with each round's losses. That round is then saved while the next one trains."""
     s, link = federation.settings, federation.link
+    steps = sum(site.steps for site in federation.sites.values()) * s.per_round / s.clients
+    progress, before = Progress(len(record.metrics), s.rounds, steps), record.total_seconds
+    opened = started = time.monotonic()
+
+    def settle() -> None:
+        with together(link):
+            folder.writer.flush()
+        if folder.pending.exists():  # every rank has it now
+            folder.commit()
 
     def save() -> None:
-        server = {key: value.cpu() for key, value in federation.state.items()}
-        with together(link):
-            folder.save(vars(record) | {"server": server}, pending=link.size > 1)
-        if link.size > 1:
-            folder.commit()
+        settle()
+        record.total_seconds = before + time.monotonic() - opened
+        states = {"server": federation.state, "server_state": federation.server.state_dict()}
+        copies = {name: {key: value.to("cpu", copy=True) for key, value in of.items()} for name, of in states.items()}
+        folder.save(asdict(record) | copies, pending=link.size > 1)
         if link.rank == 0:
-            save_json(folder.path / "metrics.jsonl", record.metrics, lines=True)
+            folder.save_metrics(list(record.metrics))
 
-    if link.rank == 0 and len(record.metrics) < s.rounds:
-        for outdated in ("result.json", "model.pt"):  # of fewer rounds, they would pass for this run's
-            (folder.path / outdated).unlink(missing_ok=True)
-    save()
-    steps = sum(site.steps for site in federation.sites.values()) * s.per_round / s.clients
-    progress = Progress(len(record.metrics), s.rounds, steps)
-    if link.rank == 0:
-        federation.on_step = lambda site, losses: progress.step(site.name, losses)
-    for round in range(len(record.metrics), s.rounds):
-        started = time.monotonic()
-        clients = federation.run_round(round)
+    def after_round(clients: dict[str, dict[str, float]]) -> None:
+        nonlocal started
         names = dict.fromkeys(name for losses in clients.values() for name in losses)
         means = {name: fmean(losses[name] for losses in clients.values() if name in losses) for name in names}
-        record.metrics.append({"round": round + 1, **means, "clients": clients, "seconds": time.monotonic() - started})
+        line = {"round": len(record.metrics) + 1, **means, "clients": clients, "seconds": time.monotonic() - started}
+        record.metrics.append(line | scores_after(len(record.metrics) + 1))
         save()
         if link.rank == 0:
             progress.end_round(list(clients), means)
+            for name, score in record.metrics[-1].get("scores", {}).items():
+                say(f"  {name}: {describe(score)}")
+            if on_round:
+                on_round(asdict(record)["metrics"][-1])  # a copy
+        started = time.monotonic()
+
+    if link.rank == 0:
+        federation.on_step = lambda site, losses: progress.step(site.name, losses)
+    with folder.writer.in_background():
+        save()
+        started = time.monotonic()
+        yield after_round
+        settle()
+    record.total_seconds = before + time.monotonic() - opened
+
+
+def run_rounds(federation: Federation, folder: RunFolder, record: Record) -> None:
+    with journal(federation, folder, record) as after_round:
+        for losses in federation.rounds(len(record.metrics)):
+            after_round(losses)
+
+
+class Scorer:
+    """The server's model as a `TrainedModel`, and its scores. Nothing here feeds back into training."""
+
+    def __init__(self, plan: Plan, data: Loaded, federation: Federation, start: Extractor) -> None:
+        self.plan, self.data, self.federation, s = plan, data, federation, federation.settings
+        stream(s.seed, 0, 0, START)
+        client = federation.new_client(next(iter(federation.sites.values())), Turn(s.rounds - 1))
+        self.late, self.model = late_keys(client), scored_part(client, plan.classes)
+        if is_own(client, self.model, start):
+            built_by = {"settings": asdict(plan.settings), "layers": layers_of(self.model), "checksum": plan.checksum}
+            self.model.built_by = built_by
+        if at_home := [
+            key for key in load_server_state(self.model, federation.state) if f"model.{key}" not in self.late
+        ]:
+            say(f"note: {some(at_home, 3)} never reach the server, so the model is scored with their starting values")
+
+    def model_after(self, round: int) -> TrainedModel:
+        """Layers that a method uploads only at the end are fetched whenever a model is needed."""
+        federation, state = self.federation, self.federation.state
+        if self.late and round:
+
+            def upload(i: int) -> State:
+                private = federation.private[i]
+                return {key: private[key] for key in self.late}
+
+            weights = {i: federation.weights[i] for i in sorted(federation.participants(round - 1))}
+            state = state | federation.link.average(weights, federation.sites, upload)
+        load_server_state(self.model, state)
+        self.model.round = round
+        return self.model
+
+    def scores(self, round: int) -> Line:
+        model, link = self.model_after(round), self.federation.link
+        with together(link):
+            targets = {target.domain.name: target.score(model) for target in self.data.targets}
+            sources = {source.domain.name: source.score(model) for source in self.data.source_tests}
+        sources = link.merge(sources)
+        return {"scores": targets} | ({"source_scores": sources} if sources else {})
+
+    def scores_if_due(self, round: int) -> Line:
+        every = self.plan.settings.eval_every
+        return self.scores(round) if every and round % every == 0 else {}
+
+    def new_record(self, command: dict[str, Any], start: Extractor, seconds: float) -> Record:
+        checksums = self.data.checksums | ({} if self.plan.checksum is None else {"method": self.plan.checksum})
+        if self.plan.settings.weights.lower() != "none":
+            arrays = (weight.detach().cpu().contiguous().numpy() for weight in start.stages.parameters())
+            checksums["weights"] = sum(zlib.crc32(array.data) for array in arrays)
+        model = self.model.description() | {"late": bool(self.late)}
+        return Record(asdict(self.plan.settings), command, checksums, self.federation.link.size, [], model, seconds)
+
+    def conclude(self, record: Record, out: Path, extra: dict[str, Any]) -> Result:
+        """Score the last model. Only then do its files replace those of an earlier finish."""
+        s, link, started = self.plan.settings, self.federation.link, time.monotonic()
+        found, device = self.scores(len(record.metrics)), next(self.model.parameters()).device
+        targets, source_scores = found["scores"], found.get("source_scores", {})
+        first: Line = next(iter(targets.values()), {})
+        sources = link.merge({i: domain.summary() for i, domain in self.plan.sources.items()})
+        checksums = link.merge(record.checksums)
+        layouts = {about["name"]: about["layout"] for about in sources.values()}
+        with together(link):  # the other ranks stay until the result is written
+            if targets:
+                save_model(self.model, out / "model.pt")
+                result = first | {"round": len(record.metrics), "targets": targets, "source_scores": source_scores}
+                result |= {"train_seconds": sum(line["seconds"] for line in record.metrics)} | extra
+                result |= {"total_seconds": record.total_seconds + time.monotonic() - started, "device": str(device)}
+                result |= {"precision": precision_of(s, device, self.plan.method)}
+                result |= {"peak_memory_gb": peak_memory_gb(device), "command": record.command}
+                result |= {"settings": record.settings, "checksums": checksums}
+                save_result(out, result, list(sources.values()), *self.plan.targets)
+                for domain in self.plan.targets:
+                    report(
+                        f"{s.method} on {'held-out source ' * bool(s.holdout)}{domain.name}",
+                        targets[domain.name],
+                        domain,
+                    )
+                for name, score in source_scores.items():
+                    print(f"{s.method} on the test split of source {name} [{layouts[name]}]: {describe(score)}")
+        return Result(first, self.model, targets, source_scores, record.metrics, out)
 
 
 def train(
     plan: Plan, link: Link, device: torch.device, folder: RunFolder, command: dict[str, Any], resuming: bool
 ) -> None:
-    started = time.monotonic()
-    with together(link):
-        start = starting_extractor(plan.method, plan.settings)
-        data = load_and_show(plan, link, device)
-    s, target, load_seconds = data.settings, data.target, time.monotonic() - started
+    from run import fit
 
-    def client_at(site: Site, turn: Turn) -> Client:
-        return new_client(plan.method, start, site.classes, s, turn, device)
-
-    federation = Federation(s, data.sites, client_at, folder.shelf, link, fast_step)
-    checksums = data.checksums
-    if s.weights.lower() != "none":
-        checksums["weights"] = sum(zlib.crc32(p.detach().contiguous().numpy().data) for p in start.stages.parameters())
-    record = Record(asdict(plan.settings), command, checksums, link.size)
-    extra: dict[str, Any] = {}
-    if target and command["preset"] == "demo":
-        extra["before"] = target.score(server_model(start, plan.classes, federation.state).to(device))
-    if resuming:
-        resume(folder, record, federation)
-    if link.rank == 0:
-        say(f"{s.method}: {s.backbone}, {s.size[0]}x{s.size[1]}, {s.rounds} rounds on {device}, in {folder.path}")
-    if target and extra:
-        report(f"before training, on {target.domain.name}", extra["before"], target.domain)
-    run_rounds(federation, folder, record)
-
-    sources = link.merge({i: domain.summary() for i, domain in plan.sources.items()})
-    if target:
-        model = server_model(start, plan.classes, federation.state)
-        save_model(model, folder.path / "model.pt")
-        score = target.score(model.to(device))
-        extra |= {"train_seconds": sum(line["seconds"] for line in record.metrics), "load_seconds": load_seconds}
-        extra |= {"device": str(device), "peak_memory_gb": peak_memory_gb(device), "command": command}
-        save_result(folder.path, score | extra | {"settings": record.settings}, list(sources.values()), target.domain)
-        report(f"{s.method} on {'held-out source ' if s.holdout else ''}{target.domain.name}", score, target.domain)
-    link.gather(None)  # the other ranks stay until the result is written
+    fit(plan, link, device, folder, command, resuming)
 
 
 def load_and_show(plan: Plan, link: Link, device: torch.device) -> Loaded:
@@ -172,35 +260,57 @@ def load_and_show(plan: Plan, link: Link, device: torch.device) -> Loaded:
         return load_data(plan, link, device)
     finally:
         for domain in plan.domains:
-            say(f"{'scored on' if domain is plan.target else 'source'} {domain}")
+            say(f"{'source' if any(domain is d for d in plan.sources.values()) else 'scored on'} {domain}")
 
 
 def report(what: str, score: dict[str, Any], domain: Domain) -> None:
     print(f"{what} [{domain.layout}]: {describe(score)}", flush=True)
 
 
-def save_result(out: Path, result: dict[str, Any], sources: list[dict[str, Any]], target: Domain) -> None:
-    domains = [dict(source, role="source") for source in sources] + [dict(target.summary(), role="target")]
+def save_result(
+    out: Path, result: dict[str, Any], sources: list[dict[str, Any]], target: Domain, *more: Domain
+) -> None:
+    domains = [dict(source, role="source") for source in sources]
+    domains += [dict(domain.summary(), role="target") for domain in (target, *more)]
     save_json(out / "result.json", result | {"domains": domains, "version": FORMAT_VERSION})
 
 
-def evaluate_saved(path: Path, s: Settings, place: str, device: torch.device, out: Path | None) -> None:
-    """`place` is the target's name or folder."""
-    model = load_model(path, device)
-    domain = read_domain(place, Path(s.data_dir), model.spec.task, s.cuhk03)
-    if domain.task != model.spec.task:
-        raise UserError(
-            f"{path} is a model for {model.spec.task}, but {place} is for {domain.task}. Choose another --target."
-        )
-    domain.name = s.target or place
-    check_names(domain, s.skip_bad)
-    target = Target(domain, Loader(s, model.spec.size), model.classes, s.any_camera)
-    say(f"scored on {domain}")
-    score = target.score(model)
+def evaluate_saved(
+    path: Path,
+    s: Settings,
+    place: str,
+    device: torch.device,
+    out: Path | None,
+    more_places: tuple[str, ...] = (),
+    method: Any = None,
+) -> Result:
+    """`place` is the target's name or folder, and `more_places` are those of further targets."""
+    model, domains, scores = load_model(path, device, method), [], {}
+    if s.camera_norm and model.spec.task != "reid":
+        raise UserError("--camera-norm is for re-ID: a classification set has no cameras. Drop the flag.")
+    for name, where in zip((s.target or place, *s.more_targets), (place, *more_places), strict=True):
+        domain = read_domain(where, Path(s.data_dir), model.spec.task, s.cuhk03)
+        if domain.task != model.spec.task:
+            raise UserError(
+                f"{path} is a model for {model.spec.task}, but {where} is for {domain.task}. Choose another --target."
+            )
+        domain.name = name
+        check_names(domain, s.skip_bad)
+        domains.append(domain)
+    for domain in domains:
+        loader = Loader(s, model.spec.size)
+        loader.centre_crop = model.spec.centre_crop
+        target = Target(domain, loader, model.classes, s.any_camera, s.camera_norm)
+        say(f"scored on {domain}")
+        scores[domain.name] = target.score(model)
+        after = "" if model.round is None else f" (round {model.round})"
+        report(f"{path}{after} on {domain.name}", scores[domain.name], domain)
+    first = scores[domains[0].name]
     if out:
         settings = {"evaluate": str(path), "target": s.target, "any_camera": s.any_camera, **asdict(model.spec)}
-        save_result(out, score | {"peak_memory_gb": peak_memory_gb(device), "settings": settings}, [], domain)
-    report(f"{path} on {domain.name}", score, domain)
+        about = {"round": model.round, "targets": scores, "peak_memory_gb": peak_memory_gb(device)}
+        save_result(out, first | about | {"settings": settings}, [], *domains)
+    return Result(first, model, scores, {}, [], out or path.parent)
 
 
 def check_data(plan: Plan) -> None:
@@ -218,6 +328,6 @@ def check_data(plan: Plan) -> None:
         )
     if plan.sources:
         load_data(plan, Link(), torch.device("cpu"))
-    elif plan.target:
-        Target(plan.target, loader, [sample.label for sample in plan.target.splits.get("test", ())], s.any_camera)
+    for target in () if plan.sources else plan.targets:
+        Target(target, loader, [sample.label for sample in target.splits.get("test", ())], s.any_camera)
     print("the data is usable")

@@ -1,6 +1,6 @@
-"""Algorithm 2 of DACS: the plain client, the round, and the weighted average of Eq. 9.
+"""Algorithm 2 of DACS: the plain client, the server with Eq. 9, and the loop of rounds, in `Federation`.
 
-At run time this file needs only torch and numpy, so the averaging can be copied alone:
+At run time this file needs only torch and numpy. examples/own_loop.py runs it on a model and loaders of its own.
 
 >>> import torch
 >>> weighted_average([{"w": torch.tensor([0.0])}, {"w": torch.tensor([4.0])}], [300, 100])
@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,63 +20,111 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from data import Site
-    from reid_model import Model, Output
+    from losses import Output
+    from reid_model import Extractor, Model
     from settings import Settings
 
 State = dict[str, Tensor]
 Step = Callable[[Tensor, Tensor], State]
+START, DRAW, SHARE, TRAIN = range(4)  # the purposes of random streams
 
 
-def weighted_average(state_dicts: Iterable[Mapping[str, Tensor]], weights: Iterable[float]) -> State:
-    """Eq. 9, over every floating-point entry; other entries are copied from the first. Weights need not sum to one.
+@dataclass(frozen=True)
+class Config:
+    """The settings that this file reads. run.py passes a `settings.Settings`, which has the same fields and more."""
 
-    The dicts are read one at a time, so a generator of them keeps only one in memory.
-    """
-    weights = [float(weight) for weight in weights]
-    if not (weights and min(weights) >= 0 and 0 < sum(weights) < math.inf):
-        raise ValueError(f"weights must be finite, not negative and not all zero: {weights}")
-    total: State = {}
-    dtypes: dict[str, torch.dtype] = {}
-    for number, (state, weight) in enumerate(zip(state_dicts, weights, strict=True)):
-        if number == 0:
-            dtypes = {key: value.dtype for key, value in state.items()}
-            for key, value in state.items():
-                wide = torch.promote_types(value.dtype, torch.float32)
-                total[key] = torch.zeros_like(value, dtype=wide) if value.is_floating_point() else value.clone()
-        if odd := state.keys() ^ total.keys() or [key for key in state if state[key].shape != total[key].shape]:
-            raise ValueError(f"state dict {number} differs from the first in the keys or shapes {sorted(odd)}")
-        for key, value in state.items():
-            if value.is_floating_point():
-                total[key].add_(value.detach().to(total[key].device), alpha=weight / sum(weights))
-    return {key: value.to(dtypes[key]) for key, value in total.items()}
+    task: str = "reid"  # or classification, where the classifier is averaged too
+    rounds: int = 40
+    per_round: int = 0  # 0 is all clients
+    weighting: str = "images"
+    optimizer: str = "sgd"
+    lr: float = 1e-3
+    milestones: tuple[int, ...] = (20, 30)
+    schedule: str = "steps"
+    warmup: int = 0
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+    clip: float = 0.0
+    seed: int = 1
 
 
 @dataclass(frozen=True)
 class Turn:
-    """What a client knows of the round in which it trains."""
+    """What a client knows of the round in which it trains. `Turn()` is an ordinary round, not the very first."""
 
-    round: int = 0  # from 0
+    round: int = 1  # from 0
     steps: int = 1
     fraction: float = 1.0  # the part of all images that this round's participants hold
     first: bool = True  # this client has not trained before
 
 
+class Server(nn.Module):
+    """Eq. 9, summed as the uploads arrive, so that only one is held at a time.
+
+    A method's own server overrides `receive` or `aggregate`. Its buffers are saved with the run.
+    """
+
+    def __init__(self, state: State, settings: Settings) -> None:
+        """`state` is the starting model's upload."""
+        super().__init__()
+        self.settings = settings
+        self.total: State = {}
+        self.dtypes: dict[str, torch.dtype] = {}
+
+    def receive(self, upload: Mapping[str, Tensor], share: float) -> None:
+        """`share` is M_i / M. Entries that are not floating-point are copied from a round's first upload."""
+        if not self.total:
+            self.dtypes = {key: value.dtype for key, value in upload.items()}
+            for key, value in upload.items():
+                wide = torch.promote_types(value.dtype, torch.float32)
+                self.total[key] = torch.zeros_like(value, dtype=wide) if value.is_floating_point() else value.clone()
+        if odd := upload.keys() ^ self.total.keys() or [k for k in upload if upload[k].shape != self.total[k].shape]:
+            raise ValueError(f"a state dict differs from the first in the keys or shapes {sorted(odd)}")
+        for key, value in upload.items():
+            if value.is_floating_point():
+                self.total[key].add_(value.detach().to(self.total[key].device), alpha=share)
+
+    def aggregate(self, state: State) -> State:
+        """The next theta_S, given the one that this round started from."""
+        total, self.total = self.total, {}
+        return {key: value.to(self.dtypes[key]) for key, value in total.items()}
+
+
+def weighted_average(state_dicts: Iterable[Mapping[str, Tensor]], weights: Iterable[float]) -> State:
+    """Eq. 9 in one call. Weights need not sum to one, and a generator of dicts keeps only one in memory."""
+    weights = [float(weight) for weight in weights]
+    if not (weights and min(weights) >= 0 and 0 < sum(weights) < math.inf):
+        raise ValueError(f"weights must be finite, not negative and not all zero: {weights}")
+    server = Server({}, Config())  # type: ignore[arg-type]
+    for state, weight in zip(state_dicts, weights, strict=True):
+        server.receive(state, weight / sum(weights))
+    return server.aggregate({})
+
+
 class Client(nn.Module):
     """The plain client, FedPav or FedAvg. A method overrides only the hooks in which it differs.
 
-    A client lasts for one turn and is built on the starting model. Of the modules and buffers that `__init__`
-    gives it, those that `uploads` names are averaged by the server, and those that `keeps` names are restored
-    for its next turn.
+    `model` is any module with `forward(x, labels) -> losses.Output` and `loss(output)`. A client lasts for one turn
+    and is built on the starting model. Of the modules and buffers that `__init__` gives it, those that `uploads`
+    names are averaged by the server, and those that `keeps` names are restored for its next turn.
     """
 
+    server_class: ClassVar[type[Server]] = Server
+    flags: ClassVar[dict[str, dict[str, Any]]] = {}  # a method's own settings: name -> argparse's keywords
     federated = True  # if not, the sources are pooled into one site
     first_source_only = False
     convolutional_only = False
     fixed_step = True  # every step runs the same kernels on the same shapes, so a CUDA graph can replay it
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A graph would freeze a subclass's coin tosses, so each class has to promise `fixed_step` anew."""
+        super().__init_subclass__(**options)
+        cls.fixed_step = vars(cls).get("fixed_step", False)
+
     def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
         super().__init__()
         self.model, self.settings, self.turn = model, settings, turn
+        self.loss_scale: Any = None  # a devices.LossScale in fp16
 
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
@@ -88,10 +136,22 @@ class Client(nn.Module):
         """Fields of `reid_model.Spec` that this method's model needs."""
         return {}
 
+    @classmethod
+    def network(cls, extractor: Extractor, settings: Settings) -> nn.Module:
+        """The network to train, score and save: the pretrained extractor, changed or replaced."""
+        return extractor
+
     def uploads(self, key: str) -> bool:
         """Whether an entry of `state_dict()` goes to the server. Identities differ by site, so their classifiers
         stay there."""
-        return key.startswith("model.extractor." if self.settings.task == "reid" else "model.")
+        if self.settings.task != "reid":
+            return key.startswith("model.")
+        if hasattr(self.model, "extractor"):
+            return key.startswith("model.extractor.")
+        for head in ("classifier", "fc", "head"):
+            if hasattr(self.model, head):
+                return key.startswith("model.") and key.split(".")[1] != head
+        raise TypeError("name the model's identity classifier `classifier`, or override uploads(), to keep it at home")
 
     def keeps(self, key: str) -> bool:
         """Whether an entry stays with the client and is never overwritten by the server."""
@@ -108,6 +168,10 @@ class Client(nn.Module):
     def trained(self) -> Iterable[nn.Parameter]:
         return self.model.parameters()
 
+    def batches(self, site: Site, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        """This turn's images and labels."""
+        return site.batches(rng)
+
     def predict(self, x: Tensor, y: Tensor) -> Output:
         return self.model(x, y)
 
@@ -120,7 +184,7 @@ class Client(nn.Module):
     def step(self, x: Tensor, y: Tensor) -> State:
         """Train on a batch. Returns scalars to log, still on the device."""
         loss = self.loss(x, y)
-        loss.backward()
+        self.backward(loss)
         self.correct_gradients()
         self.update(self.optimizer)
         return {"loss": loss.detach()}
@@ -131,18 +195,70 @@ class Client(nn.Module):
 
     @property
     def lr(self) -> float:
-        return self.settings.lr * 0.5 ** sum(self.turn.round >= milestone for milestone in self.settings.milestones)
+        s, round = self.settings, self.turn.round
+        warmup = getattr(s, "warmup", 0)
+        if round < warmup:
+            return s.lr * (round + 1) / (warmup + 1)
+        if getattr(s, "schedule", None) == "cosine":
+            return s.lr * (1 + math.cos(math.pi * (round - warmup) / max(s.rounds - warmup, 1))) / 2
+        return s.lr * 0.5 ** sum(round >= milestone for milestone in s.milestones)
 
-    def sgd(self, parameters: Iterable[nn.Parameter]) -> torch.optim.SGD:
+    def sgd(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """A new optimiser: SGD, unless the settings ask for AdamW."""
         s, parameters = self.settings, list(parameters)
-        fused = parameters[0].device.type in ("cpu", "cuda")
+        device = parameters[0].device.type
+        fused = device in ("cpu", "cuda")
+        if getattr(s, "optimizer", None) == "adamw":
+            graphs = device == "cuda"
+            return torch.optim.AdamW(parameters, self.lr, weight_decay=s.weight_decay, fused=fused, capturable=graphs)
         return torch.optim.SGD(parameters, self.lr, s.momentum, weight_decay=s.weight_decay, fused=fused)
 
-    def update(self, optimizer: torch.optim.SGD) -> None:
+    def backward(self, loss: Tensor) -> None:
+        """`loss.backward()`, in a way that keeps fp16 gradients from underflowing."""
+        if self.loss_scale is None:
+            loss.backward()
+        else:
+            self.loss_scale.backward(loss, self.parameters())
+
+    @property
+    def gradient_scale(self) -> Tensor | float:
+        """What `backward` multiplies a loss by, for gradients that are taken without it."""
+        return 1.0 if self.loss_scale is None else self.loss_scale.scale
+
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
         if self.settings.clip:
-            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], self.settings.clip)
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            nn.utils.clip_grad_norm_(parameters, self.settings.clip)
         optimizer.step()
         optimizer.zero_grad()
+
+
+class LoaderSite:
+    """A client's data as an ordinary DataLoader of (images, labels). A turn is one epoch of it."""
+
+    def __init__(self, name: str, loader: Any, classes: int, device: str | torch.device = "cpu") -> None:
+        self.name, self.loader, self.classes, self.device, self.steps = name, loader, classes, device, len(loader)
+
+    def __len__(self) -> int:
+        return len(self.loader.dataset)
+
+    def batches(self, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((x.to(self.device), y.to(self.device)) for x, y in self.loader)
+
+
+def stream(seed: int, round: int, client: int, purpose: int) -> np.random.Generator:
+    """Seed torch for this (seed, round, client), and return a numpy generator of the same stream."""
+    rng = np.random.default_rng([seed, round, client, purpose])
+    torch.manual_seed(int(rng.integers(2**63)))
+    return rng
+
+
+def first_non_finite(values: State) -> str | None:
+    """The name of the first entry with a NaN or an infinity. The device is waited for once."""
+    floats = {name: value for name, value in values.items() if value.is_floating_point() and value.numel()}
+    if floats and not torch.stack([value.sum().float() for value in floats.values()]).isfinite().all():
+        return next((name for name, value in floats.items() if not value.isfinite().all()), None)
+    return None
 
 
 class Link:
@@ -154,6 +270,10 @@ class Link:
         """Every process's value, on every process."""
         return [value]
 
+    def merge(self, mine: dict[Any, Any]) -> dict[Any, Any]:
+        merged = {key: value for part in self.gather(mine) for key, value in part.items()}
+        return {key: merged[key] for key in sorted(merged)}
+
     def from_server(self, value: Any) -> Any:
         return value
 
@@ -161,23 +281,22 @@ class Link:
         """Eq. 9 over what each client in `weights` makes. This process runs those that are in `mine`."""
         return weighted_average(map(make, weights), weights.values())
 
-    def merge(self, mine: dict[Any, Any]) -> dict[Any, Any]:
-        return dict(sorted(item for part in self.gather(mine) for item in part.items()))
+    def upload(self, server: Server, client: int, upload: State, weights: dict[int, Any]) -> None:
+        if type(self).average is Link.average:
+            server.receive(upload, weights[client] / sum(weights.values()))
+        else:  # a link with an `average` of its own is handed the round's uploads together
+            vars(self).setdefault("held", {})[client] = upload
 
-
-def stream(seed: int, round: int, client: int, purpose: int) -> np.random.Generator:
-    """Seed torch for this (seed, round, client), and return a numpy generator of the same stream."""
-    rng = np.random.default_rng([seed, round, client, purpose])
-    torch.manual_seed(int(rng.integers(2**63)))
-    return rng
-
-
-START, DRAW, SHARE, TRAIN = range(4)  # the purposes of streams
+    def aggregate(self, server: Server, state: State, weights: dict[int, Any]) -> State:
+        if type(self).average is Link.average:
+            return server.aggregate(state)
+        held = vars(self).pop("held", {})
+        return self.average(weights, list(held), held.pop)
 
 
 @dataclass
 class Federation:
-    """The server's state, and the clients that this process runs, one at a time."""
+    """Algorithm 2. Clients run one at a time, and between their turns only their `private` states remain."""
 
     settings: Settings
     sites: dict[int, Site]
@@ -189,24 +308,75 @@ class Federation:
 
     def __post_init__(self) -> None:
         self.sizes: dict[int, int] = self.link.merge({i: len(site) for i, site in self.sites.items()})  # M_i
+        self.weights: dict[int, Any] = self.link.merge({i: self.weight(site) for i, site in self.sites.items()})
         stream(self.settings.seed, 0, 0, START)
-        client = self.new_client(next(iter(self.sites.values())), Turn())
+        client = self.new_client(next(iter(self.sites.values())), Turn(round=0))
         self.shares = type(client).share is not Client.share
         state = {key: value for key, value in client.state_dict().items() if client.uploads(key)}
         self.state: State = self.link.from_server(state)  # theta_S
+        self.server = client.server_class(self.state, self.settings)
+
+    def rounds(self, done: int = 0) -> Iterator[dict[str, dict[str, float]]]:
+        """The loop. It yields after each round, which is where a caller saves, reports and scores."""
+        for round in range(done, self.settings.rounds):
+            yield self.run_round(round)
+
+    def run_round(self, round: int) -> dict[str, dict[str, float]]:
+        """Returns each participant's mean losses, by name."""
+        weights = {i: self.weights[i] for i in sorted(self.participants(round))}
+        messages, losses = self.messages(round), {}
+        for i in sorted(weights.keys() & self.sites):
+            upload, losses[self.sites[i].name] = self.local_train(i, round, messages.get(i, {}))  # 1: train
+            self.link.upload(self.server, i, upload, weights)  # 2: upload
+        average = self.link.aggregate(self.server, self.state, weights)  # 3: average
+        self.state = self.state | average  # 4: redistribute; `client` starts every turn from this
+        return self.link.merge(losses)
+
+    def local_train(self, i: int, round: int, received: State) -> tuple[State, dict[str, float]]:
+        """Client i's turn: its upload, and its mean losses."""
+        site, rng = self.sites[i], stream(self.settings.seed, round, i, TRAIN)
+        client = self.client(i, round)
+        keys = list(client.state_dict())
+        client.begin({key: value.to(site.device) for key, value in received.items()})
+        step, steps = self.stepper(client), 0
+        sums: State = {}
+        for x, y in client.batches(site, rng):
+            losses = step(x, y)
+            sums, steps = {name: sums.get(name, 0) + value for name, value in losses.items()}, steps + 1
+            self.on_step(site, losses)
+        if not steps:
+            raise ValueError(f"client {site.name} got no batch, so it would upload the model untrained")
+        with torch.no_grad():
+            means = {name: value / steps for name, value in sums.items()} | client.finish()
+        state = client.state_dict()
+        upload = {key: state[key] for key in keys if client.uploads(key)}
+        for what, values in (("loss", means), ("upload", upload)):
+            if name := first_non_finite(values):
+                raise FloatingPointError(f"round {round + 1}, client {site.name}: non-finite {what} ({name})")
+        self.private[i] = {key: state[key] for key in keys if client.keeps(key)}
+        return upload, {name: value.item() for name, value in means.items()}
+
+    def client(self, i: int, round: int) -> Client:
+        """Client i, with the server's weights and what it kept from its last turn."""
+        fraction = sum(self.sizes[j] for j in self.participants(round)) / sum(self.sizes.values())
+        client = self.new_client(self.sites[i], Turn(round, self.sites[i].steps, fraction, i not in self.private))
+        received = {key: value for key, value in self.state.items() if not client.keeps(key)}
+        misfits = client.load_state_dict(received | self.private.get(i, {}), strict=False).unexpected_keys
+        if misfits := [key for key in misfits if not key.startswith("loss_scale.")]:  # precision may change on resuming
+            raise ValueError(f"client {self.sites[i].name} has no place for the saved weights {misfits[:5]}")
+        return client.train()
 
     def participants(self, round: int) -> list[int]:
         """This round's clients, in a random order."""
         rng = np.random.default_rng([self.settings.seed, round, 0, DRAW])
-        return rng.permutation(len(self.sizes))[: self.settings.per_round].tolist()
+        return rng.permutation(sorted(self.sizes))[: self.settings.per_round or None].tolist()
 
-    def client(self, i: int, round: int) -> Client:
-        """Step 4, redistribution: client i, with the server's weights and what it kept from its last turn."""
-        fraction = sum(self.sizes[j] for j in self.participants(round)) / sum(self.sizes.values())
-        client = self.new_client(self.sites[i], Turn(round, self.sites[i].steps, fraction, i not in self.private))
-        received = {key: value for key, value in self.state.items() if not client.keeps(key)}
-        client.load_state_dict(received | self.private.get(i, {}), strict=False)
-        return client.train()
+    def weight(self, site: Site) -> float:
+        """A client's weight in Eq. 9: its image count in the papers."""
+        weighting = getattr(self.settings, "weighting", "images")
+        if weighting == "identities":
+            return math.sqrt(site.classes)
+        return 1 if weighting == "equal" else len(site)
 
     def messages(self, round: int) -> dict[int, State]:
         """For each participant, the message of the next one in a random circle."""
@@ -220,38 +390,3 @@ class Federation:
                 sent[i] = self.client(i, round).share(self.sites[i].batches(rng))
         sent = self.link.merge(sent)
         return {i: sent[other] for i, other in zip(circle, circle[1:] + circle[:1], strict=True)}
-
-    def local_train(self, i: int, round: int, received: State) -> tuple[State, dict[str, float]]:
-        """Steps 1 and 2: client i's upload, and its mean losses."""
-        site, rng = self.sites[i], stream(self.settings.seed, round, i, TRAIN)
-        client = self.client(i, round)
-        keys = list(client.state_dict())
-        client.begin({key: value.to(site.device) for key, value in received.items()})
-        step = self.stepper(client)
-        sums: State = {}
-        for x, y in site.batches(rng):
-            losses = step(x, y)
-            sums = {name: sums.get(name, 0) + value for name, value in losses.items()}
-            self.on_step(site, losses)
-        with torch.no_grad():
-            means = {name: value / site.steps for name, value in sums.items()} | client.finish()
-        state = client.state_dict()
-        upload = {key: state[key] for key in keys if client.uploads(key)}
-        for what, values in (("loss", means), ("upload", upload)):
-            if not torch.stack([value.isfinite().all() for value in values.values()]).all():
-                name = next(name for name, value in values.items() if not value.isfinite().all())
-                raise FloatingPointError(f"round {round + 1}, client {site.name}: non-finite {what} ({name})")
-        self.private[i] = {key: state[key] for key in keys if client.keeps(key)}
-        return upload, {name: value.item() for name, value in means.items()}
-
-    def run_round(self, round: int) -> dict[str, dict[str, float]]:
-        """One pass of Algorithm 2's loop. Returns each participant's mean losses, by name."""
-        messages, losses = self.messages(round), {}
-
-        def upload(i: int) -> State:
-            state, losses[self.sites[i].name] = self.local_train(i, round, messages.get(i, {}))
-            return state
-
-        weights = {i: self.sizes[i] for i in sorted(self.participants(round))}
-        self.state = self.state | self.link.average(weights, self.sites, upload)  # step 3
-        return self.link.merge(losses)

@@ -4,16 +4,32 @@
 >>> features, logits, labels = torch.randn(8, 32), torch.randn(8, 2), torch.arange(8) // 4
 >>> local_loss(features, logits, labels).shape
 torch.Size([])
->>> h = entropy(logits)
->>> round(authenticity_loss(h, h, h).item(), 3)  # 2 ln 2
-1.386
+
+L_au trains the STM alone. So H(f_G(x)) is detached, and the entropies on x' pass through `gradient_only_to`:
+
+>>> phi, f_G, f_L = (torch.nn.Linear(32, 32) for _ in range(3))
+>>> x_novel = phi(features)
+>>> H_G_novel, H_L_novel = (gradient_only_to(x_novel, entropy(f(x_novel))) for f in (f_G, f_L))
+>>> authenticity_loss(entropy(f_G(features)).detach(), H_G_novel, H_L_novel).backward()
+>>> [module.weight.grad is not None for module in (phi, f_G, f_L)]
+[True, False, False]
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class Output(NamedTuple):
+    """What a client's model returns."""
+
+    features: Tensor  # [B, D]
+    logits: Tensor  # [B, classes]
+    labels: Tensor | None  # [B]; B grows when a style step oversamples
+    snr_pools: Sequence[Tensor] = ()
 
 
 def _full(x: Tensor) -> Tensor:
@@ -67,9 +83,9 @@ def triplet_loss(features: Tensor, labels: Tensor, margin: float = 0.5) -> Tenso
     return F.relu(positive - negative + margin).mean()
 
 
-def local_loss(features: Tensor, logits: Tensor, labels: Tensor, margin: float = 0.5) -> Tensor:
+def local_loss(features: Tensor, logits: Tensor, labels: Tensor, margin: float = 0.5, smoothing: float = 0.0) -> Tensor:
     """Eq. 7: L_tri + L_ce."""
-    return triplet_loss(features, labels, margin) + F.cross_entropy(_full(logits), labels)
+    return triplet_loss(features, labels, margin) + F.cross_entropy(_full(logits), labels, label_smoothing=smoothing)
 
 
 class _KnownGradient(torch.autograd.Function):
@@ -83,11 +99,12 @@ class _KnownGradient(torch.autograd.Function):
         return upstream * ctx.saved_tensors[0], None, None
 
 
-def gradient_only_to(x: Tensor, value: Tensor, keep_graph: bool = False) -> Tensor:
+def gradient_only_to(x: Tensor, value: Tensor, keep_graph: bool = False, scale: Tensor | float = 1.0) -> Tensor:
     """The scalar `value`, with a gradient that reaches `x` but none of the weights between the two.
 
     This is how Eq. 6 trains the STM alone without a frozen copy of either model. It costs one input-gradient
     pass, made at once, and frees the activations unless `keep_graph` says that another loss needs them.
+    In fp16, `scale` is the loss scale: without it, that pass underflows.
     """
-    (gradient,) = torch.autograd.grad(value, x, retain_graph=keep_graph)
-    return _KnownGradient.apply(x, value.detach(), gradient)
+    (gradient,) = torch.autograd.grad(value * scale, x, retain_graph=keep_graph)
+    return _KnownGradient.apply(x, value.detach(), gradient / scale)

@@ -1,9 +1,9 @@
 """From flags to a checked plan: the method, the settings, the domains, and this process's clients."""
 
 import os
-import platform
+import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ from errors import UserError, some
 from federated import Client, Link
 from files import plain
 from layouts import read_domains
-from methods import METHODS, find_method
+from methods import METHODS, find_method, method_checksum, name_of, own_flags
 from progress import say
-from ranks import ranks_of_clients, sources_of_rank, together
-from scoring import Target, split_for_validation
-from settings import FREE, GROUP_OF, METHOD_GROUPS, Settings, as_flag, resolve
+from ranks import check_agreement, ranks_of_clients, sources_of_rank, together
+from ranks import check_distinct_across_ranks as check_distinct_across_ranks
+from scoring import Target, own_test_split, split_for_validation
+from settings import GROUP_OF, METHOD_GROUPS, Settings, as_flag, resolve
+from settings import differences as differences
 
 DIGIT_DOMAINS = {"mnist", "mnistm", "svhn", "syn"}
 
@@ -32,18 +34,25 @@ class Plan:
     sources: dict[int, Domain]  # those that this process opens
     target: Domain | None  # on rank 0
     classes: list[str]  # none for re-ID
+    more_targets: list[Domain] = field(default_factory=list)
+    checksum: int | None = None  # of a user's method
+
+    @property
+    def targets(self) -> list[Domain]:
+        return [self.target, *self.more_targets] if self.target else []
 
     @property
     def domains(self) -> list[Domain]:
-        return [*self.sources.values(), *([self.target] if self.target else [])]
+        return [*self.sources.values(), *self.targets]
 
 
 def source_names(given: Mapping[str, Any], method: type[Client]) -> list[str]:
     names = list(given.get("sources", ()))
     if len(set(names)) < len(names):
         raise UserError(f"--sources names a domain twice: {' '.join(names)}. To split a source, use --clients.")
-    if given.get("target") in names:
-        raise UserError(f"the target {given['target']} is also a source. It must be unseen: drop it from --sources.")
+    for target in (given.get("target"), *given.get("more_targets", ())):
+        if target in names:
+            raise UserError(f"the target {target} is also a source. It must be unseen: drop it from --sources.")
     if holdout := given.get("holdout"):
         if holdout not in names or len(names) < 2:
             raise UserError(f"--holdout {holdout} must be one of two or more --sources")
@@ -74,15 +83,6 @@ def check_distinct(sources: list[Domain], target: Domain | None) -> None:
                 raise UserError(f"{problem}: it shares {real} with {other.name}. Drop one of them.")
 
 
-def check_distinct_across_ranks(domains: list[Domain], link: Link) -> None:
-    """A rank sees only its own files, so ranks on one host compare their folders."""
-    names: dict[tuple[str, str], str] = {}
-    for part in link.gather([(platform.node(), os.path.realpath(domain.root), domain.name) for domain in domains]):
-        for host, root, name in part:
-            if names.setdefault((host, root), name) != name:
-                raise UserError(f"{names[host, root]} and {name} are the same folder, {root}. Drop one of them.")
-
-
 def check_names(domain: Domain, skip_bad: bool) -> None:
     if domain.misnamed and not skip_bad:
         raise UserError(
@@ -105,60 +105,53 @@ def match_classes(sources: list[Domain], target: Domain | None, link: Link) -> l
     return classes
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """A setting that `old` is too old to have counts as its default."""
-    old = asdict(Settings()) | dict(old)
-    return [
-        f"{as_flag(name)} was {old[name]} and is {new[name]}"
-        for name in new
-        if name not in FREE and old[name] != new[name]
-    ]
+def check_method_fits(method: type[Client], s: Settings) -> None:
+    if method.convolutional_only and s.backbone == "vit":
+        raise UserError(
+            f"--method {s.method} needs a convolutional backbone, not vit. Use --backbone resnet50, or another method."
+        )
+    if s.method == "fedbn" and s.backbone == "convnet":
+        raise UserError("--method fedbn needs BatchNorm layers, and convnet has none. Use --backbone tiny.")
 
 
 def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Mapping[str, Path]) -> Plan:
-    """`places` gives the folders of names that are not looked up, which are the demo's."""
+    """`places` gives the folders of names that are not looked up. `given["method"]` may be a class."""
     with together(link):
-        name = given.get("method", Settings.method)
-        method = find_method(name)
+        chosen = given.get("method", Settings.method)
+        method, name, checksum = find_method(chosen), name_of(chosen), method_checksum(chosen)
         if link.size > 1 and not method.federated:
             raise UserError(
                 f"--method {name} trains at one site, so there is nothing to spread. Run it without torchrun."
             )
         names = source_names(given, method)
         mine = sources_of_rank(link, len(names), everything=given.get("partition") == "multi")
-        scored = (given.get("holdout") or given.get("target")) if link.rank == 0 else None
-        wanted = [names[i] for i in mine] + ([scored] if scored else [])
+        scored = [given["holdout"]] if given.get("holdout") else [given.get("target"), *given.get("more_targets", ())]
+        wanted = [names[i] for i in mine] + [each for each in scored if each and link.rank == 0]
         data_dir = Path(given.get("data_dir", Settings.data_dir))
         domains = read_domains(
             [str(places.get(n, n)) for n in wanted], data_dir, given.get("task"), given.get("cuhk03")
         )
         for domain, wanted_name in zip(domains, wanted, strict=True):
             domain.name = wanted_name
-        sources, target = domains[: len(mine)], domains[-1] if scored else None
-        check_distinct(sources, target)
+        sources, targets = domains[: len(mine)], domains[len(mine) :]
+        target = targets[0] if targets else None
+        for each in (target, *targets[1:]):
+            check_distinct(sources, each)
         if untrainable := [domain.name for domain in sources if not domain.splits["train"] and not domain.misnamed]:
             raise UserError(f"{some(untrainable)} has no training images, so it can only be a --target")
         if target and given.get("holdout") and target.task == "reid" and not target.splits["query"]:
             split_for_validation(target)
 
         digits = all(plain(domain.root.name) in DIGIT_DOMAINS for domain in domains)
-        s = resolve(given | {"sources": names, "task": domains[0].task}, preset, digits, method.defaults)
-        if method.convolutional_only and s.backbone == "vit":
-            raise UserError(
-                f"--method {name} needs a convolutional backbone, not vit. Use --backbone resnet50, or another method."
-            )
-        if name == "fedbn" and s.backbone == "convnet":
-            raise UserError("--method fedbn needs BatchNorm layers, and convnet has none. Use --backbone tiny.")
-        if names and (idle := set(range(link.size)) - set(ranks_of_clients(link, s))):
-            raise UserError(f"rank {min(idle)} would have no client. Start fewer ranks, or raise --clients.")
-    check_distinct_across_ranks(domains, link)
-    if unlike := [line for other in link.gather(asdict(s)) for line in differences(other, asdict(s))]:
-        raise UserError(f"the ranks disagree: on another, {some(unlike)} here. Give all the same flags, and --task.")
-    if name in METHODS and link.rank == 0:
-        for unused in (key for key in given if GROUP_OF[key] in METHOD_GROUPS and GROUP_OF[key] not in name.split("+")):
-            say(f"note: {as_flag(unused)} has no effect on --method {name}")
+        found = {"sources": names, "task": domains[0].task, "method": name}
+        s = resolve(given | found, preset, digits, method.defaults, own_flags(method))
+        check_method_fits(method, s)
+    check_agreement(link, domains, s, checksum)
+    for key in given if name in METHODS and link.rank == 0 else ():
+        if GROUP_OF.get(key) in METHOD_GROUPS and GROUP_OF[key] not in re.split("[+-]", name):
+            say(f"note: {as_flag(key)} has no effect on --method {name}")
     classes = match_classes(sources, target, link) if s.task != "reid" else []
-    return Plan(method, s, dict(zip(mine, sources, strict=True)), target, classes)
+    return Plan(method, s, dict(zip(mine, sources, strict=True)), target, classes, targets[1:], checksum)
 
 
 @dataclass
@@ -167,6 +160,8 @@ class Loaded:
     sites: dict[int, Site]
     target: Target | None
     checksums: dict[str, int]  # of each domain's pixels and labels, by its place on the command line
+    targets: list[Target] = field(default_factory=list)  # `target` and any others
+    source_tests: list[Target] = field(default_factory=list)
 
 
 def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
@@ -176,9 +171,13 @@ def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
     splits = {i: loader.load(domain, "train") for i, domain in plan.sources.items()}
     if emptied := [plan.sources[i].name for i, split in splits.items() if not split.samples]:
         raise UserError(f"{some(emptied)} has no usable training images. --check lists the problems.")
-    target = Target(plan.target, loader, plan.classes, s.any_camera) if plan.target else None
+    targets = [Target(domain, loader, plan.classes, s.any_camera, s.camera_norm) for domain in plan.targets]
+    tests = [own_test_split(domain) for domain in plan.sources.values() if s.score_sources]
+    source_tests = [Target(domain, loader, plan.classes, s.any_camera, s.camera_norm) for domain in tests if domain]
     checksums = {f"source {i + 1}": split.checksum() for i, split in splits.items()}
-    checksums |= {"target": sum(split.checksum() for split in target.splits)} if target else {}
+    for number, each in enumerate(targets, 1):
+        checksums["target" if number == 1 else f"target {number}"] = sum(split.checksum() for split in each.splits)
+    scored = (targets[0] if targets else None, checksums, targets, source_tests)
 
     def site(name: str, table: np.ndarray) -> Site:
         return Site(name, table, {i: split.images for i, split in splits.items()}, len(plan.classes), s, device)
@@ -188,10 +187,10 @@ def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
         pooled = site("+".join(s.sources), np.concatenate(list(tables.values())))
         steps = sum(s.steps(len(table)) for table in tables.values())
         pooled.steps = max(round(steps * s.per_round / s.clients), 1)
-        return Loaded(replace(s, clients=1, per_round=1), {0: pooled}, target, checksums)
+        return Loaded(replace(s, clients=1, per_round=1), {0: pooled}, *scored)
     ranks = ranks_of_clients(link, s)
     sites = {i: site(client_name(i, s), table) for i, table in tables.items() if ranks[i] == link.rank}
-    return Loaded(s, sites, target, checksums)
+    return Loaded(s, sites, *scored)
 
 
 def client_name(i: int, s: Settings) -> str:

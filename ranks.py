@@ -3,20 +3,24 @@
 import contextlib
 import io
 import os
+import platform
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from data import sources_of_clients
-from errors import UserError
-from federated import Link, State, weighted_average
+from domain import Domain
+from errors import UserError, some
+from federated import Link, Server, State, weighted_average
 from progress import say
-from settings import Settings
+from settings import Settings, differences
 
 PATIENCE = timedelta(days=7)  # a rank may wait long for a slow one; a dead one is found by its missing heartbeat
 JOIN_SECONDS = 600.0  # the least time that ranks get to start, before there are heartbeats
@@ -43,6 +47,7 @@ class Ranks(Link):
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
         self.wire = device if device.type == "cuda" else torch.device("cpu")
+        self.held: dict[int, State] = {}
 
     def move(self, value: Any, sending: bool, transfer: Callable[[torch.Tensor], Any]) -> Any:
         buffer = io.BytesIO()
@@ -75,19 +80,30 @@ class Ranks(Link):
     def from_server(self, value: Any) -> Any:
         return self.broadcast(value, 0)
 
+    def upload(self, server: Server, client: int, upload: State, weights: dict[int, Any]) -> None:
+        """Held back until `aggregate`, so that all ranks train at once."""
+        self.held[client] = {key: value.cpu() for key, value in upload.items()}
+
+    def collect(self, weights: dict[int, Any]) -> Iterator[State]:
+        """On the server, all ranks' uploads in the single process's order. Elsewhere it sends, and yields nothing."""
+        holder = self.merge(dict.fromkeys(self.held, self.rank))
+        for i in weights:
+            if holder[i] == self.rank == 0:
+                yield {key: value.to(self.device) for key, value in self.held.pop(i).items()}
+            elif holder[i] == self.rank:
+                self.move(self.held.pop(i), True, partial(dist.send, dst=0))
+            elif self.rank == 0:
+                yield self.move(None, False, partial(dist.recv, src=holder[i]))
+
+    def aggregate(self, server: Server, state: State, weights: dict[int, Any]) -> State:
+        for upload, weight in zip(self.collect(weights), weights.values(), strict=False):
+            server.receive(upload, weight / sum(weights.values()))
+        return self.from_server(None if self.rank else server.aggregate(state))
+
     def average(self, weights: dict[int, int], mine: Iterable[int], make: Callable[[int], State]) -> State:
-        """All ranks train at once. The server then adds the uploads up in the single process's order."""
-        uploads = {i: {key: value.cpu() for key, value in make(i).items()} for i in weights if i in mine}
-        holder = self.merge(dict.fromkeys(uploads, self.rank))
-        if self.rank:
-            for upload in uploads.values():
-                self.move(upload, True, lambda tensor: dist.send(tensor, 0))
-            return self.from_server(None)
-
-        def receive(i: int) -> State:
-            return uploads.pop(i) if holder[i] == 0 else self.move(None, False, lambda t: dist.recv(t, holder[i]))
-
-        return self.from_server(weighted_average(map(receive, weights), weights.values()))
+        self.held = {i: {key: value.cpu() for key, value in make(i).items()} for i in weights if i in mine}
+        uploads = self.collect(weights)
+        return self.from_server(list(uploads) if self.rank else weighted_average(uploads, weights.values()))
 
 
 def give_up(reason: str) -> NoReturn:
@@ -169,3 +185,36 @@ def together(link: Link) -> Iterator[None]:
         problem = f"rank {link.rank}: {error}"
     if problems := [problem for problem in link.gather(problem) if problem]:
         raise UserError(problems[0])
+
+
+def check_distinct_across_ranks(domains: list[Domain], link: Link) -> None:
+    """A rank sees only its own files, so ranks on one host compare their folders."""
+    names: dict[tuple[str, str], str] = {}
+    for part in link.gather([(platform.node(), os.path.realpath(domain.root), domain.name) for domain in domains]):
+        for host, root, name in part:
+            if names.setdefault((host, root), name) != name:
+                raise UserError(f"{names[host, root]} and {name} are the same folder, {root}. Drop one of them.")
+
+
+def check_agreement(link: Link, domains: list[Domain], s: Settings, checksum: int | None) -> None:
+    """That the ranks have different data, the same settings and method, and each a client."""
+    if s.sources and (idle := set(range(link.size)) - set(ranks_of_clients(link, s))):
+        raise UserError(f"rank {min(idle)} would have no client. Start fewer ranks, or raise --clients.")
+    check_distinct_across_ranks(domains, link)
+    unlike = []
+    for other, its_checksum in link.gather((asdict(s), checksum)):
+        unlike += differences(other, asdict(s), also=("eval_every", "score_sources"))
+        unlike += [f"the code of {s.method} is not the one"] if its_checksum != checksum else []
+    if unlike:
+        raise UserError(f"the ranks disagree: on another, {some(unlike)} here. Give all the same flags, and --task.")
+
+
+def last_common_round(link: Link, saved: list[int]) -> int | None:
+    """The last round that every rank has a checkpoint of; None if the run has not got under way."""
+    everyone = link.gather(saved)
+    common = set.intersection(*map(set, everyone))
+    if not common and any(round > 0 for rounds in everyone for round in rounds):
+        raise UserError(
+            f"the ranks have no saved round in common: they have {everyone}. Restore the missing checkpoint."
+        )
+    return max(common, default=None)

@@ -9,6 +9,8 @@ from settings import Settings
 class FedStyle(Client):
     """A plain step costs a quarter of DACS's, so three times as many of them still take less time."""
 
+    fixed_step = True
+
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
         recipe: dict[str, Any] = dict(input_norm=True, pad_edge=True, erase=0.0, clip=settings.clip or 5.0)

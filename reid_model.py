@@ -2,26 +2,27 @@
 
 model = load_model("runs/demo/model.pt")
 features = model.embed(["a.jpg", "b.jpg"])  # [2, D]; compare them by Euclidean distance
+
+Only the calls that touch files import the support modules.
 """
 
+from __future__ import annotations
+
+import copy
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
 import backbones
 from attention import Highlighter
 from augment import to_input
-from checkpoint import load_file, save_file
-from errors import UserError
-from images import Images, Source, ahead
-from losses import local_loss
+from losses import Output, local_loss
 from snr import SNR, causality_loss
 from stm import channel_statistics
 
@@ -44,53 +45,78 @@ class Spec:
     flip_test: bool = False
     vit_stride: int = 12
     vit_eps: float = 1e-6
+    last_stage: int = 4
+    last_stride: int | None = None  # of a ResNet's stage 4; None is 1 for re-ID and 2 for classification
+    neck: bool = True  # for re-ID
+    drop_path: float = 0.0
+    vit_as_dacs: bool = False  # ViT weights are loaded as DACS's authors load them
+    centre_crop: bool = False
 
 
-class Output(NamedTuple):
-    features: Tensor  # [B, D]
-    logits: Tensor  # [B, classes]
-    labels: Tensor | None  # [B]; B grows when a style step oversamples
-    snr_pools: Sequence[Tensor] = ()
+def layout(device: torch.device) -> torch.memory_format:
+    """Channels-last is the faster one, but on MPS its pooling and BatchNorm have given wrong gradients."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
+def stages_of(spec: Spec) -> tuple[list[backbones.Stage], list[int]]:
+    if spec.backbone == "vit":
+        return backbones.vit(spec.size, spec.vit_stride, spec.vit_eps, spec.drop_path)
+    if spec.backbone.startswith("resnet"):
+        return backbones.resnet(spec.backbone, spec.last_stride or (1 if spec.task == "reid" else 2))
+    return {"tiny": backbones.tiny, "convnet": backbones.convnet}[spec.backbone]()
+
+
+@torch.no_grad()
+def as_stages(modules: Sequence[nn.Module], size: tuple[int, int]) -> tuple[list[backbones.Stage], list[int]]:
+    """Anyone's modules as stages, with the channels that they turn out to give."""
+    x, stages, channels = torch.zeros(2, 3, *size), [], []
+    for module in modules:
+        x = copy.deepcopy(module).eval()(x)
+        as_map = {"as_map": nn.Unflatten(1, (x.shape[1], 1, 1))} if x.ndim == 2 else {}
+        stages.append(backbones.Stage(own=module, **as_map))
+        channels.append(x.shape[1])
+    return stages, channels
 
 
 class Extractor(nn.Module):
-    """theta: normalised images [B, 3, H, W] to features [B, D]. Only the four stages run under autocast."""
+    """theta: normalised images [B, 3, H, W] to features [B, D]. Only the stages run under autocast.
 
-    def __init__(self, spec: Spec) -> None:
+    `own_stages` replace the backbone's. Each maps [B, C, H, W] to the same form, or the last one to [B, D].
+    """
+
+    def __init__(self, spec: Spec, own_stages: Sequence[nn.Module] = ()) -> None:
         super().__init__()
-        if spec.backbone == "vit":
-            stages, self.channels = backbones.vit(spec.size, spec.vit_stride, spec.vit_eps)
-        elif spec.backbone.startswith("resnet"):
-            stages, self.channels = backbones.resnet(spec.backbone, last_stride=1 if spec.task == "reid" else 2)
-        else:
-            stages, self.channels = {"tiny": backbones.tiny, "convnet": backbones.convnet}[spec.backbone]()
-        self.spec, self.bf16 = spec, False
-        self.dim = self.channels[3] * spec.stripes * (2 if spec.highlighter else 1)
-        self.stages = nn.ModuleList(stages)
-        self.snr = nn.ModuleList(SNR(channels) for channels in self.channels[:3] if spec.snr)
-        self.highlighter = Highlighter(self.channels[3]) if spec.highlighter else None
-        self.neck = nn.BatchNorm1d(self.dim, affine=False) if spec.task == "reid" else nn.Identity()
+        stages, channels = as_stages(own_stages, spec.size) if own_stages else stages_of(spec)
+        kept = len(own_stages) or spec.last_stage
+        self.spec, self.channels, self.bf16, self.fp16 = spec, channels[:kept], False, False
+        self.dim = self.channels[-1] * spec.stripes * (2 if spec.highlighter else 1)
+        self.stages = nn.ModuleList(stages[:kept])
+        self.snr = nn.ModuleList(SNR(channels) for channels in self.channels[:-1] if spec.snr)
+        self.highlighter = Highlighter(self.channels[-1]) if spec.highlighter else None
+        self.neck = nn.BatchNorm1d(self.dim, affine=False) if spec.task == "reid" and spec.neck else nn.Identity()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def trunk(
-        self, x: Tensor, labels: Tensor | None = None, restyle: Restyle | None = None, stages: int = 4
+        self, x: Tensor, labels: Tensor | None = None, restyle: Restyle | None = None, stages: int | None = None
     ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-        """The feature maps after `stages` stages, their labels, and the pools of any SNR blocks."""
+        """The feature maps after all stages, or after `stages` of them; their labels; and any SNR blocks' pools."""
         if self.spec.input_norm:
             mu, sigma = channel_statistics(x)
             x = (x - mu) / (sigma + 1e-3)
-        x, snr_pools = x.contiguous(memory_format=torch.channels_last), []
-        for number, stage in zip(range(1, stages + 1), self.stages, strict=False):
-            with torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, self.bf16, cache_enabled=False):
+        x, snr_pools = x.contiguous(memory_format=layout(x.device)), []
+        half, dtype = self.bf16 or self.fp16, torch.float16 if self.fp16 else torch.bfloat16
+        for number, stage in enumerate(list(self.stages)[:stages], 1):
+            with torch.autocast("cuda" if x.is_cuda else "cpu", dtype, half, cache_enabled=False):
                 x = stage(x)
             if number <= len(self.snr):
                 x, pools = self.snr[number - 1](x)
                 snr_pools.append(pools)
-            if number < 4 and restyle is not None and labels is not None:
+            if number < len(self.stages) and restyle is not None and labels is not None:
                 x, labels = restyle(x, labels, number)
-        return x.float() if self.bf16 else x, labels, snr_pools
+                x = x.contiguous(memory_format=layout(x.device)) if x.is_mps else x
+        return x.float() if half else x, labels, snr_pools
 
-    def maps(self, x: Tensor, stages: int = 4) -> Tensor:
+    def maps(self, x: Tensor, stages: int | None = None) -> Tensor:
         return self.trunk(x, stages=stages)[0]
 
     def pool(self, maps: Tensor) -> Tensor:
@@ -111,9 +137,9 @@ class Extractor(nn.Module):
 class Model(nn.Module):
     """f = {theta, psi}: an extractor and a classifier."""
 
-    def __init__(self, extractor: Extractor, classes: int, margin: float = 0.5) -> None:
+    def __init__(self, extractor: Extractor, classes: int, margin: float = 0.5, smoothing: float = 0.0) -> None:
         super().__init__()
-        self.extractor, self.margin = extractor, margin
+        self.extractor, self.margin, self.smoothing = extractor, margin, smoothing
         self.classifier = nn.Linear(extractor.dim, classes, bias=extractor.spec.task != "reid")
         self.snr_classifiers = nn.ModuleList(nn.Linear(c, classes) for c in extractor.channels[: len(extractor.snr)])
 
@@ -126,9 +152,9 @@ class Model(nn.Module):
         """L_loc: Eq. 7 for re-ID, cross-entropy for classification."""
         assert output.labels is not None, "the forward pass was given no labels"
         if self.extractor.spec.task == "reid":
-            loss = local_loss(output.features, output.logits, output.labels, self.margin)
+            loss = local_loss(output.features, output.logits, output.labels, self.margin, self.smoothing)
         else:
-            loss = F.cross_entropy(output.logits, output.labels)
+            loss = F.cross_entropy(output.logits, output.labels, label_smoothing=self.smoothing)
         for classifier, pools in zip(self.snr_classifiers, output.snr_pools, strict=False):
             loss = loss + CAUSALITY_WEIGHT * causality_loss(classifier(pools))
         return loss
@@ -141,6 +167,8 @@ class TrainedModel(nn.Module):
         super().__init__()
         self.extractor, self.spec, self.classes = extractor, extractor.spec, list(classes)
         self.classifier = nn.Linear(extractor.dim, len(classes)) if classes else None
+        self.built_by: dict[str, Any] | None = None  # the settings of the method, if the network is its own
+        self.round: int | None = None  # after which it was made
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -151,38 +179,53 @@ class TrainedModel(nn.Module):
         return F.normalize(features) if self.spec.cosine and self.spec.task == "reid" else features
 
     @torch.no_grad()
-    def embed(self, images: Images | Iterable[Source], batch_size: int = 64) -> Tensor:
-        """The features [N, D] of image files or PIL images, on the model's device."""
-        if isinstance(images, str | os.PathLike | Image.Image):
-            images = [images]
-        store = images if isinstance(images, Images) else Images(list(images), self.spec.size)
-        features = next(self.parameters()).new_empty(len(store), self.extractor.dim)
-        chunks = [range(i, min(i + batch_size, len(store))) for i in range(0, len(store), batch_size)]
-        for chunk, pixels in zip(chunks, ahead(store.read, chunks, store.workers), strict=True):
+    def embed(self, images: Any, batch_size: int = 64) -> Tensor:
+        """The features [N, D], on the model's device, of a folder, files, PIL images, arrays or tensors. Rows follow
+        `images.sources_of(images)`."""
+        from images import Images, ahead, sources_of
+
+        if not isinstance(images, Images):
+            images = Images(sources_of(images), self.spec.size, centre_crop=self.spec.centre_crop)
+        features = next(self.parameters()).new_empty(len(images), self.extractor.dim)
+        chunks = [range(i, min(i + batch_size, len(images))) for i in range(0, len(images), batch_size)]
+        for chunk, pixels in zip(chunks, ahead(images.read, chunks, images.workers), strict=True):
             features[chunk.start : chunk.stop] = self(to_input(pixels.to(features.device)))
         return features
 
     @torch.no_grad()
-    def classify(self, images: Images | Iterable[Source], batch_size: int = 64) -> list[str]:
+    def classify(self, images: Any, batch_size: int = 64) -> list[str]:
         """The class name of each image."""
+        from errors import DIVERGED, UserError
+
         if self.classifier is None:
             raise UserError("a re-ID model has no classes; compare the features from embed() instead")
-        return [self.classes[i] for i in self.classifier(self.embed(images, batch_size)).argmax(1).tolist()]
+        logits = self.classifier(self.embed(images, batch_size))
+        if not logits.square().isfinite().all():
+            raise UserError(DIVERGED)
+        return [self.classes[i] for i in logits.argmax(1).tolist()]
+
+    def description(self) -> dict[str, Any]:
+        """All of `model.pt` but the weights."""
+        return {"spec": asdict(self.spec), "classes": self.classes, "built_by": self.built_by, "round": self.round}
+
+
+def place(module: nn.Module, device: str | torch.device) -> Any:
+    """`module.to(device)`, in the layout that the device needs."""
+    if layout(torch.device(device)) == torch.contiguous_format:
+        module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    return module.to(device)
 
 
 def save_model(model: TrainedModel, path: Path) -> None:
+    from checkpoint import save_file
+
     state = {key: value.cpu() for key, value in model.state_dict().items()}
-    save_file(path, "model", {"spec": asdict(model.spec), "classes": model.classes, "state": state})
+    save_file(path, "model", model.description() | {"state": state})
 
 
-def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> TrainedModel:
-    """Open a run's `model.pt`, in eval mode. No code from the file is run."""
-    saved = load_file(Path(path), "model")
-    try:
-        model = TrainedModel(Extractor(Spec(**saved["spec"])), saved["classes"])
-        model.load_state_dict(saved["state"])
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(
-            f"{path} is damaged: its weights do not fit the network it describes. Copy it again."
-        ) from error
-    return model.to(device)
+def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu", method: Any = None) -> TrainedModel:
+    """Open a run's `model.pt`, or the server's model in its `checkpoint.pt`, in eval mode. No code from the file is
+    run, so a method's own network needs that `method` again: its class, or what `--method` was given."""
+    from networks import open_model
+
+    return place(open_model(Path(path), method), device)

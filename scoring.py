@@ -3,12 +3,16 @@
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
+import torch.nn.functional as F
 
 from data import Loader
 from domain import Domain, Sample
-from errors import UserError, some
-from evaluate import accuracy, cmc_map
+from errors import DIVERGED, UserError, some
+from evaluate import accuracy, cmc_map, standardise_by_camera
 from reid_model import TrainedModel
 
 
@@ -19,11 +23,23 @@ def split_for_validation(domain: Domain) -> None:
     domain.notes.append("it has no test split, so its training identities, which this run never sees, are scored")
 
 
+def own_test_split(source: Domain) -> Domain | None:
+    """A source without the images that it trains on. None, with a note, if that leaves nothing to score."""
+    trained = {sample.path for sample in source.splits["train"]}
+    splits = {name: [sample for sample in of if sample.path not in trained] for name, of in source.splits.items()}
+    if all(samples for name, samples in splits.items() if name != "train"):
+        return replace(source, splits=splits)
+    source.notes.append("it has no test split of its own, so --score-sources leaves it out")
+    return None
+
+
 class Target:
     """Built before training, so that a target that cannot be scored stops a run in its first seconds."""
 
-    def __init__(self, domain: Domain, loader: Loader, classes: Sequence[str], any_camera: bool) -> None:
-        self.domain, self.any_camera = domain, any_camera
+    def __init__(
+        self, domain: Domain, loader: Loader, classes: Sequence[str], any_camera: bool, camera_norm: bool = False
+    ) -> None:
+        self.domain, self.any_camera, self.camera_norm = domain, any_camera, camera_norm
         self.pixels: dict[str, str] = {}  # each file's checksum
         names = ("query", "gallery") if domain.task == "reid" else ("test",)
         self.check(names, classes)
@@ -47,7 +63,7 @@ class Target:
             if unknown := sorted({sample.label for sample in domain.splits["test"]} - set(classes)):
                 raise UserError(
                     f"the classes do not match: {domain.name} has {some(unknown)}, which no source has (they have "
-                    f"{some(classes, 10)}). Rename the folders; if they are people, pass --task reid."
+                    f"{some(classes, 10)}). Rename the folders. If they are people, docs/data.md has the re-ID layouts."
                 )
             return
         query, gallery = (domain.splits[name] for name in names)
@@ -58,9 +74,14 @@ class Target:
         if not any(images[sample.label] > ignored[sample.label, self.camera(sample)] for sample in query):
             if self.any_camera:
                 raise UserError(f"no query of {domain.name} has a second image of its identity in the gallery")
-            raise UserError(
-                f"no query of {domain.name} has a match in another camera. For single-camera data, pass --any-camera."
-            )
+            cameras = domain.cameras()
+            if len(cameras) == 1:
+                cure = "All its images are from one camera, so pass --any-camera."
+            elif cameras:
+                cure = "Check that a person has the same identity in every camera."
+            else:
+                cure = "It does not say its cameras: put them in a CSV list or in the images' names (docs/data.md)."
+            raise UserError(f"no query of {domain.name} has a match in another camera. {cure}")
 
     def camera(self, sample: Sample) -> str:
         """With the camera rule off each picture counts as its own camera, so it still cannot match itself or a copy."""
@@ -73,14 +94,21 @@ class Target:
             overall, per_class = accuracy(model.classify(self.splits[0].images), labels[0])
             return {"accuracy": 100 * overall, "per_class": {name: 100 * part for name, part in per_class.items()}}
         query, gallery = (model.embed(split.images) for split in self.splits)
-        if not (query.sum().isfinite() and gallery.sum().isfinite()):
-            raise UserError(
-                "the model gives non-finite features, so its training diverged. Train it with a lower --lr."
+        # With room for the distances. A cosine model divides a feature by its length, and gets 0 if that overflows.
+        squares = 16 * torch.cat([torch.linalg.vector_norm(part, dim=1) for part in (query, gallery)]).square()
+        if not squares.isfinite().all() or (model.spec.cosine and not squares.all()):
+            raise UserError(DIVERGED)
+        if self.camera_norm:
+            recorded = [sample.camera for split in self.splits for sample in split.samples]
+            features = standardise_by_camera(torch.cat([query, gallery]), recorded)
+            query, gallery = (F.normalize(features) if model.spec.cosine else features).split(
+                [len(query), len(gallery)]
             )
         cameras = [[self.camera(sample) for sample in split.samples] for split in self.splits]
         found = cmc_map(query, gallery, labels[0], labels[1], cameras[0], cameras[1])
         ranks = {f"rank{k}": 100 * float(found.cmc[k - 1]) for k in (1, 5, 10)}
-        return {"mAP": 100 * found.mAP, **ranks, "skipped_queries": found.skipped}
+        marks = {"saw_target_images": True} if self.camera_norm else {}
+        return {"mAP": 100 * found.mAP, **ranks, "skipped_queries": found.skipped, **marks}
 
 
 def describe(score: dict[str, Any]) -> str:
@@ -89,4 +117,6 @@ def describe(score: dict[str, Any]) -> str:
     skipped = (
         f"  ({score['skipped_queries']:,} queries have no match and are left out)" if score["skipped_queries"] else ""
     )
+    if score.get("saw_target_images"):
+        skipped += "  (standardised per camera, so it has seen the target's unlabelled images)"
     return "mAP {mAP:.1f}  rank-1 {rank1:.1f}  rank-5 {rank5:.1f}  rank-10 {rank10:.1f}".format(**score) + skipped

@@ -5,8 +5,8 @@ The defaults here are DACS's. A preset changes only defaults, so a flag always w
 
 import argparse
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Container, Mapping
+from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import Any
 
 from errors import UserError
@@ -32,6 +32,16 @@ COUNT, WHOLE = number(int, 1), number(int, 0)
 POSITIVE, WEIGHT, FRACTION = number(float, 0, above=True), number(float, 0), number(float, 0, 1)
 
 
+class Targets(argparse.Action):
+    """`--target A B C` sets `target` to A, and `more_targets` to the others."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        namespace.target, *more = dict.fromkeys(values)
+        vars(namespace).pop("more_targets", None)
+        if more:
+            namespace.more_targets = more
+
+
 def flag(group: str, default: Any, help: str, **options: Any) -> Any:
     return field(default=default, metadata={"group": group, "help": help, **options})
 
@@ -40,7 +50,7 @@ def flag(group: str, default: Any, help: str, **options: Any) -> Any:
 class Settings:
     # fmt: off
     sources: tuple[str, ...] = flag("data", (), "domains to train on: M, MS, C2, C3, a folder under --data-dir, or a path", nargs="+", metavar="NAME")
-    target: str | None = flag("data", None, "the unseen domain to score on", metavar="NAME")
+    target: str | None = flag("data", None, "the unseen domain to score on, or several", metavar="NAME", nargs="+", action=Targets)
     holdout: str | None = flag("data", None, "leave this source out and score on it; the target is never opened", metavar="SOURCE")
     data_dir: str = flag("data", "data", "where data sets are looked for", metavar="DIR")
     task: str = flag("data", "reid", "what folders of images stand for", choices=("reid", "classification"), shown="from the layout")
@@ -48,7 +58,7 @@ class Settings:
     any_camera: bool = flag("data", False, "count matches from the query's own camera, for single-camera data")
     skip_bad: bool = flag("data", False, "skip and count images that are unreadable or whose names can't be parsed")
 
-    method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedpav, fedavg, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, feddg, fedsr, or your own FILE.py")
+    method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedpav, fedavg, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, feddg, fedsr, or your own FILE.py[:Class]")
     backbone: str = flag("model", "resnet50", "the network", choices=("resnet50", "resnet18", "tiny", "convnet", "vit"))
     weights: str = flag("model", "imagenet", "imagenet (torchvision's V1), a .pth or .safetensors file, a Hugging Face name, or none", shown="imagenet; none for tiny and convnet")
     size: tuple[int, int] = flag("model", (256, 128), "image height and width", type=number(int, 16, 2048), nargs=2, metavar=("H", "W"))
@@ -58,10 +68,10 @@ class Settings:
     epochs: int | None = flag("training", None, "local epochs per round, instead of --iters", type=COUNT)
     batch_size: int = flag("training", 64, "images per step", type=number(int, 2))
     instances: int = flag("training", 4, "images per identity in a re-ID batch", type=number(int, 2))
-    lr: float = flag("training", 1e-3, "SGD's learning rate", type=POSITIVE)
+    lr: float = flag("training", 1e-3, "the learning rate", type=POSITIVE)
     milestones: tuple[int, ...] = flag("training", (20, 30), "the learning rate is halved after each of these rounds", type=COUNT, nargs="*", metavar="ROUND")
     momentum: float = flag("training", 0.9, "SGD's momentum", type=number(float, 0, 0.999))
-    weight_decay: float = flag("training", 5e-4, "SGD's weight decay", type=WEIGHT)
+    weight_decay: float = flag("training", 5e-4, "weight decay", type=WEIGHT)
     clip: float = flag("training", 0.0, "clip gradients to this norm; 0 does not clip", type=WEIGHT)
     margin: float = flag("training", 0.5, "the triplet loss's margin", type=WEIGHT)
     seed: int = flag("training", 1, "decides every random draw", type=number(int, 0, 2**32 - 1))
@@ -103,12 +113,27 @@ class Settings:
 
     out: str | None = flag("machine", None, "the run's folder", metavar="DIR", shown="runs/METHOD-TARGET-seedSEED")
     device: str = flag("machine", "auto", "cpu, mps, cuda or cuda:N; auto tries cuda, mps, then cpu")
-    precision: str = flag("machine", "auto", "auto is bf16 autocast on CUDA where supported; fp32 also turns TF32 off", choices=("auto", "bf16", "fp32"))
+    precision: str = flag("machine", "auto", "on CUDA, auto is bf16 autocast, or fp16 with loss scaling on older cards; fp32 also turns TF32 off", choices=("auto", "bf16", "fp16", "fp32"))
     compile: bool = flag("machine", False, "use torch.compile, and CUDA graphs where shapes are fixed")
     threads: int | None = flag("machine", None, "CPU threads for torch", type=number(int, 1, 1024), shown="torch's choice")
     workers: int | None = flag("machine", None, "threads that decode images", type=number(int, 1, 256), shown="--threads, at most 16")
     cache_gb: float = flag("machine", 8.0, "memory for decoded images; the rest are streamed from disk", type=WEIGHT)
     rank_timeout: float = flag("machine", 60.0, "under torchrun, stop when a rank is silent for this many seconds", type=number(float, 2))
+    deterministic: bool = flag("machine", False, "repeat a GPU run to the bit, at some cost in speed")
+
+    # A field's place is its place among the constructor's arguments, so new ones go last.
+    last_stage: int = flag("model", 4, "end a convolutional backbone after this stage", type=int, choices=(2, 3, 4))
+    optimizer: str = flag("training", "sgd", "it starts afresh each turn; adamw has no use for --momentum", choices=("sgd", "adamw"))
+    schedule: str = flag("training", "steps", "halve the rate at --milestones, or lower it by a cosine over --rounds", choices=("steps", "cosine"))
+    warmup: int = flag("training", 0, "rounds over which the rate first rises", type=WHOLE, metavar="ROUNDS")
+    label_smoothing: float = flag("training", 0.0, "of the cross-entropy", type=FRACTION)
+    weighting: str = flag("clients", "images", "weight an upload by its client's images, equally, or by the root of its identities", choices=("images", "equal", "identities"))
+    dirichlet_cap: bool = flag("clients", False, "in the Dirichlet mix, a client that holds an equal share gets no more")
+    centre_crop: bool = flag("scoring", False, "resize a test image's shorter side and take the centre, instead of squashing it")
+    more_targets: tuple[str, ...] = flag("scoring", (), "", hidden=True)  # set by --target
+    eval_every: int = flag("scoring", 0, "also score after every N rounds, into metrics.jsonl; training is unchanged", type=WHOLE, metavar="N", shown="never")
+    score_sources: bool = flag("scoring", False, "also score each source's own test split")
+    camera_norm: bool = flag("scoring", False, "standardise features per camera; this uses the target's unlabelled images, and the score is marked so")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -119,8 +144,9 @@ class Settings:
     def map_rows(self) -> int:
         """The height of the backbone's last feature map."""
         if self.backbone in ("vit", "convnet"):
-            return 1 if self.backbone == "vit" else self.size[0] // 16
-        return math.ceil(self.size[0] / (8 if self.backbone == "tiny" else 16 if self.task == "reid" else 32))
+            return 1 if self.backbone == "vit" else self.size[0] // 2**self.last_stage
+        strides = (4, 8, 8) if self.backbone == "tiny" else (8, 16, 16 if self.task == "reid" else 32)
+        return math.ceil(self.size[0] / strides[self.last_stage - 2])
 
     @property
     def scored_on(self) -> str | None:
@@ -131,6 +157,7 @@ GROUP_OF = {setting.name: setting.metadata["group"] for setting in fields(Settin
 METHOD_GROUPS = ("dacs", "stablefdg", "fedprox", "moon")  # their flags matter to those methods alone
 # What may differ when a run is resumed. The data is compared by its contents, so its names and place are free too.
 FREE = {name for name, group in GROUP_OF.items() if group == "machine"} | {"sources", "target", "data_dir", "skip_bad"}
+FREE |= {"more_targets", "eval_every", "score_sources", "camera_norm"}
 
 CLASSIFICATION = dict(
     backbone="resnet18", size=(224, 224), batch_size=32, clients=30, per_round=10, rounds=50, iters=None, epochs=5,
@@ -138,7 +165,12 @@ CLASSIFICATION = dict(
 )  # fmt: skip
 DIGITS = dict(backbone="convnet", size=(32, 32), lr=0.02, clip=2.5, flip=0.0, translate=0.0)
 _FROM_SCRATCH = dict(backbone="tiny", batch_size=32, lr=0.05, clients=0, per_round=0, epochs=None)
+_PRETRAINED = dict(backbone="resnet18", batch_size=32, clients=0, per_round=0, epochs=None)
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {
+    ("medium", "reid"): dict(
+        _PRETRAINED, last_stage=3, size=(96, 48), lr=0.01, rounds=20, iters=15, milestones=(10, 15)
+    ),
+    ("medium", "classification"): dict(_PRETRAINED, size=(96, 96), lr=0.004, rounds=10, iters=8),
     ("small", "reid"): dict(_FROM_SCRATCH, size=(64, 32), rounds=20, iters=30, milestones=(10, 15)),
     ("small", "classification"): dict(
         _FROM_SCRATCH, size=(32, 32), lr=0.02, rounds=100, iters=10, milestones=(60, 80, 90)
@@ -162,6 +194,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     for setting in fields(Settings):
         options = dict(setting.metadata)
+        if options.get("hidden"):
+            continue
         default = options.pop("shown", show(setting.default))
         if setting.name in CLASSIFICATION:
             default += f"; for classification {show(CLASSIFICATION[setting.name])}"
@@ -171,23 +205,56 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         groups[options.pop("group")].add_argument(as_flag(setting.name), default=argparse.SUPPRESS, **options)
 
 
+def add_own_flags(parser: argparse.ArgumentParser, flags: Mapping[str, Mapping[str, Any]]) -> None:
+    """A method's `flags`. One without a `type` takes its default's."""
+    group = parser.add_argument_group("the method's own")
+    for name, keywords in flags.items():
+        options, default = dict(keywords, default=argparse.SUPPRESS), keywords.get("default")
+        options["help"] = f"{options.get('help', '')} (default: {default})".replace("%", "%%")
+        if isinstance(default, bool):
+            options["action"] = argparse.BooleanOptionalAction
+        elif isinstance(default, int | float):
+            options.setdefault("type", type(default))
+        group.add_argument(as_flag(name), **options)
+
+
+def restored(values: Mapping[str, Any]) -> Settings:
+    """Settings from a dict, which may be a saved one. Names beyond the built-in ones are a method's own."""
+    own = [(name, Any, field(default=None)) for name in values if name not in GROUP_OF]
+    kind = make_dataclass("Settings", own, bases=(Settings,), frozen=True) if own else Settings
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], also: Container[str] = ()) -> list[str]:
+    """Of the settings that are not `FREE`, or are in `also`. One that `old` is too old to have counts as its default."""
+    old = asdict(Settings()) | dict(old)
+    return [
+        f"{as_flag(name)} was {old.get(name)} and is {new[name]}"
+        for name in new
+        if (name not in FREE or name in also) and old.get(name) != new[name]
+    ]
+
+
 def resolve(
     given: dict[str, Any],
     preset: str | None = None,
     digits: bool = False,
     method_defaults: Callable[[Settings], dict[str, Any]] = lambda settings: {},
+    own_flags: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Settings:
     """The papers' defaults for the task, then the preset's, then the method's, then the flags that were given."""
     task = given.get("task", "reid")
     values: dict[str, Any] = {} if task == "reid" else CLASSIFICATION | (DIGITS if digits else {})
     values |= PRESETS[preset, task] if preset else {}
-    network = {name: given[name] for name in ("backbone", "size") if name in given}
-    values |= method_defaults(Settings(**values | network, task=task))
+    values |= {name: given.get(name, keywords.get("default")) for name, keywords in (own_flags or {}).items()}
+    if given.get("backbone") == "vit":  # a ViT is not cut, whatever the preset does to a ResNet
+        values["last_stage"] = 4
+    network = {name: given[name] for name in ("backbone", "size", "last_stage") if name in given}
+    values |= method_defaults(restored(values | network | {"task": task}))
     if given.get("iters") and given.get("epochs"):
         raise UserError("give --iters or --epochs, not both")
     values |= {"iters": None} if given.get("epochs") else {"epochs": None} if given.get("iters") else {}
-    values |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-    values = asdict(Settings(**values))
+    values = asdict(restored(values | given))
     if "weights" not in given and values["backbone"] in ("tiny", "convnet"):
         values["weights"] = "none"
     if values["random_style"]:
@@ -197,7 +264,7 @@ def resolve(
     values["clients"] = values["clients"] or len(values["sources"])
     if "per_round" not in given:
         values["per_round"] = min(values["per_round"] or values["clients"], values["clients"])
-    return validated(Settings(**values))
+    return validated(restored(values))
 
 
 def validated(s: Settings) -> Settings:
@@ -212,6 +279,10 @@ def validated(s: Settings) -> Settings:
             f"--batch-size {s.batch_size} must hold two or more identities of --instances {s.instances} images "
             f"each: try {max(s.batch_size // s.instances, 2) * s.instances}"
         )
+    if s.last_stage < 4 and s.backbone == "vit":
+        raise UserError("--last-stage is for convolutional backbones. Drop it with --backbone vit.")
+    if s.task != "reid" and s.camera_norm:
+        raise UserError("--camera-norm is for re-ID: a classification set has no cameras. Drop the flag.")
     if s.stripes > s.map_rows:
         raise UserError(f"--stripes {s.stripes}: {s.backbone}'s last feature map has {s.map_rows} rows at this --size")
     return s

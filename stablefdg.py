@@ -1,23 +1,45 @@
-"""StableFDG (Park et al., NeurIPS 2023), as its difference from the plain client."""
+"""StableFDG (Park et al., NeurIPS 2023), as its difference from the plain client.
+
+Its model's `forward(x, labels, restyle)` calls `x, labels = restyle(x, labels, stage)` after stages 1, 2 and 3.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from federated import Client, State
-from reid_model import Output
-from settings import Settings
+from federated import Client, Config, State
+from losses import Output
 from style import StyleLearning, style_of, summarise
+
+if TYPE_CHECKING:
+    from settings import Settings
 
 SUMMARY_BATCHES = 8  # about one epoch of a client in the paper's PACS setting
 
 
+@dataclass(frozen=True)
+class StableFDGConfig(Config):
+    """The settings that this file reads, for use without run.py."""
+
+    shift: bool = True
+    explore: bool = True
+    alpha: float = 3.0
+    oversample: int | None = None
+    style_stages: tuple[int, ...] = (1, 2, 3)
+
+
+class _FirstMaps(Exception):
+    """Ends a forward pass after its first stage."""
+
+
 class StableFDG(Client):
     convolutional_only = True
-    fixed_step = False
 
     @classmethod
     def parts(cls, settings: Settings) -> dict[str, Any]:
@@ -26,8 +48,7 @@ class StableFDG(Client):
     def share(self, batches: Iterator[tuple[Tensor, Tensor]]) -> State:  # step 1
         if not self.settings.shift:
             return {}
-        styles = [style_of(self.model.extractor.maps(x, stages=1)) for x, _ in islice(batches, SUMMARY_BATCHES)]
-        return summarise(torch.cat(styles))
+        return summarise(torch.cat([style_of(self.first_maps(x, y)) for x, y in islice(batches, SUMMARY_BATCHES)]))
 
     def begin(self, received: State) -> None:
         super().begin(received)
@@ -37,3 +58,13 @@ class StableFDG(Client):
 
     def predict(self, x: Tensor, y: Tensor) -> Output:
         return self.model(x, y, restyle=self.styles)  # steps 2-4
+
+    def first_maps(self, x: Tensor, y: Tensor) -> Tensor:
+        def stop(maps: Tensor, labels: Tensor, stage: int) -> NoReturn:
+            raise _FirstMaps(maps)
+
+        try:
+            self.model(x, y, restyle=stop)
+        except _FirstMaps as first:
+            return first.args[0]
+        raise TypeError("StableFDG needs a model of several stages, whose forward pass calls `restyle` between them")

@@ -26,7 +26,7 @@ def test_a_run_its_files_and_its_saved_model(reid, data, tmp_path, out, capsys):
     assert {"rank1", "rank5", "rank10", "train_seconds"} < found.keys() and found["settings"]["lambda_au"] == 5
     assert [(d["name"], d["query"]) for d in found["domains"]] == [("a", 6), ("b", 6), ("t", 6)]
     assert [line["round"] for line in metrics(out)] == [1, 2] and metrics(out)[1]["stm_moved"] > 0
-    assert all(torch.load(out / name, weights_only=True)["version"] == 1 for name in ("model.pt", "checkpoint.pt"))
+    assert all(torch.load(out / name, weights_only=True)["version"] == 2 for name in ("model.pt", "checkpoint.pt"))
 
     assert main("--evaluate", out / "model.pt", "--target", data / "t", "--out", tmp_path / "again") == 0
     assert result(tmp_path / "again")["mAP"] == found["mAP"]

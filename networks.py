@@ -1,0 +1,151 @@
+"""A method's networks: the one that it starts from, a client's, and the one that is scored, saved and opened again."""
+
+import copy
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from checkpoint import load_file
+from devices import LossScale, precision_of
+from errors import UserError, some
+from federated import START, Client, State, Turn, stream
+from methods import METHODS, find_method, method_checksum
+from progress import say
+from reid_model import Extractor, Model, Spec, TrainedModel, place
+from settings import Settings, restored
+from weights import pretrained_extractor
+
+
+def spec_of(method: type[Client], s: Settings) -> Spec:
+    return Spec(**{name: value for name, value in asdict(s).items() if hasattr(Spec, name)} | method.parts(s))
+
+
+def own_network(method: type[Client], extractor: Extractor, s: Settings) -> Extractor:
+    network = method.network(extractor, s)
+    if not isinstance(network, nn.Module):
+        raise UserError(f"{method.__name__}.network must return the network, and returned {network!r}")
+    return network if isinstance(network, Extractor) else Extractor(extractor.spec, [network])
+
+
+def starting_extractor(method: type[Client], s: Settings) -> Extractor:
+    stream(s.seed, 0, 1, START)
+    return own_network(method, pretrained_extractor(spec_of(method, s), s.weights), s)
+
+
+def new_client(
+    method: type[Client], start: Extractor, classes: int, s: Settings, turn: Turn, device: torch.device
+) -> Client:
+    extractor, precision = copy.deepcopy(start), precision_of(s, device, method)
+    extractor.bf16, extractor.fp16 = precision == "bf16", precision == "fp16"
+    client = method(Model(extractor, classes, s.margin, s.label_smoothing), s, turn)
+    client.loss_scale = LossScale() if extractor.fp16 else None
+    return place(client, device)
+
+
+def scored_part(client: Client, classes: Sequence[str]) -> TrainedModel:
+    """The client's own extractor and, for classification, its classifier: what is trained is what is scored."""
+    extractor = getattr(client.model, "extractor", None)
+    if not isinstance(extractor, Extractor):
+        raise UserError(
+            f"{type(client).__name__} replaces its model's extractor, which could then not be scored. Return the "
+            "network from the `network` hook instead, as examples/own_backbone.py does."
+        )
+    extractor.bf16 = extractor.fp16 = False
+    model = TrainedModel(extractor, classes)
+    model.classifier = client.model.classifier if classes else None
+    return model.eval()
+
+
+def layers_of(model: nn.Module) -> int:
+    """A checksum of the layers' names and kinds, which tells apart networks whose weights would fit each other."""
+    return zlib.crc32(repr([(name, type(layer).__name__) for name, layer in model.named_modules()]).encode())
+
+
+def is_own(client: Client, model: TrainedModel, start: Extractor) -> bool:
+    """Whether its `Spec` alone would build another network."""
+    hooked = type(client).network.__func__ is not Client.network.__func__  # type: ignore[attr-defined]
+    return hooked or repr(model) != repr(TrainedModel(start, model.classes))
+
+
+def late_keys(client: Client) -> list[str]:
+    """Of a client in the last round: what it keeps at home and yet uploads, as FedBN does its BatchNorm layers."""
+    return [key for key in client.state_dict() if client.uploads(key) and client.keeps(key)]
+
+
+def load_server_state(model: TrainedModel, state: State) -> list[str]:
+    """Returns the model's entries that `state` lacks. Weights that it has no place for are an error."""
+    parts = ("model.extractor.", "model.classifier.") if model.classes else ("model.extractor.",)
+    state = {key.removeprefix("model."): value for key, value in state.items() if key.startswith(parts)}
+    wanted = model.state_dict()
+    if misfits := [key for key, value in state.items() if key not in wanted or wanted[key].shape != value.shape]:
+        raise UserError(f"the trained weights do not fit the network that would be scored, at {some(misfits, 3)}")
+    return model.load_state_dict(state, strict=False).missing_keys
+
+
+def server_model(start: Extractor, classes: list[str], state: State) -> TrainedModel:
+    model = TrainedModel(copy.deepcopy(start), classes)
+    load_server_state(model, state)
+    return model
+
+
+def rebuilt(saved: dict[str, Any], path: Path, name: str | type[Client] | None) -> TrainedModel:
+    """The untrained network that a file describes."""
+    extractor, built_by = Extractor(Spec(**saved["spec"])), saved.get("built_by")
+    if not built_by:
+        return TrainedModel(extractor, saved["classes"])
+    s = restored(built_by["settings"])
+    if name is None:
+        raise UserError(
+            f"{path} has a network of its method's own, and a model file never runs code. Pass the same method again: "
+            f"--method {s.method}, or method= in Python."
+        )
+    method = find_method(name)
+    try:
+        classes = len(saved["classes"]) or 2
+        client = new_client(method, own_network(method, extractor, s), classes, s, Turn(0), torch.device("cpu"))
+        model = scored_part(client, saved["classes"])
+    except AttributeError as error:  # a flag that only another method has
+        raise UserError(f"{path} was made by --method {s.method}, and {name} does not fit it ({error})") from error
+    if layers_of(model) != built_by["layers"]:
+        raise UserError(f"{path} was made by --method {s.method}, and {name} builds other layers. Pass that method.")
+    if method_checksum(name) != built_by["checksum"]:
+        say(f"note: this is not the same code as made {path}. The layers are the same; what they compute may not be.")
+    model.built_by = built_by
+    return model
+
+
+def model_in_checkpoint(saved: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A checkpoint's server model, in the form of `model.pt`."""
+    s, done = restored(saved["settings"]), len(saved["metrics"])
+    finish = f"--resume --out {path.parent} --rounds {done} writes the model.pt of this round."
+    about = saved.get("model")
+    if not about and s.task == "reid" and s.method in METHODS and s.backbone != "vit":  # format 1 describes no model
+        about = {"spec": asdict(spec_of(METHODS[s.method], s)), "classes": [], "late": s.method == "fedbn"}
+    if not about:
+        raise UserError(f"{path} does not say what its model's classes or layers are. {finish}")
+    if about["late"]:
+        raise UserError(f"{path} lacks the layers that --method {s.method} keeps with its clients. {finish}")
+    state = {key.removeprefix("model."): value for key, value in saved["server"].items()}
+    parts = ("extractor.", "classifier.") if about["classes"] else ("extractor.",)
+    return about | {"round": done, "state": {key: value for key, value in state.items() if key.startswith(parts)}}
+
+
+def open_model(path: Path, method: str | type[Client] | None) -> TrainedModel:
+    saved = load_file(path, "model", also="checkpoint")
+    try:
+        saved = model_in_checkpoint(saved, path) if saved["format"] == "fedstyle checkpoint" else saved
+        model = rebuilt(saved, path, method)
+        model.load_state_dict(saved["state"])
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        if saved.get("built_by"):
+            raise UserError(f"the weights of {path} do not fit the network of {method}: {str(error)[:300]}") from error
+        raise UserError(
+            f"{path} is damaged: its weights do not fit the network it describes. Copy it again."
+        ) from error
+    model.round = saved.get("round")
+    return model
