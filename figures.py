@@ -3,7 +3,7 @@
   stylised   images against their stylised forms over the rounds (DACS Fig. 3a)
   tsne       t-SNE of the features of source images, and of stylised ones (DACS Fig. 3b)
   attention  the highlighter's attention maps (StableFDG)
-  curves     losses by round, and the entropies of Eq. 5
+  curves     losses and scores by round, and the entropies of Eq. 5; given several runs, it overlays them
   matches    queries with their nearest gallery images, or images with their predicted classes
 
 Pictures of real data fall under that data's terms, which often forbid redistribution.
@@ -13,16 +13,18 @@ import importlib.util
 import json
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from augment import to_input, unnormalise
-from checkpoint import load_file, load_private, writing
+from checkpoint import load_file, load_private, started_in, writing
 from dacs import SNAPSHOT_ROUNDS
 from data import Loader, sources_of_clients
 from domain import Domain, Sample
@@ -30,10 +32,11 @@ from errors import Parser, UserError
 from images import Images
 from layouts import read_domain
 from progress import say
-from reid_model import load_model
+from reid_model import TrainedModel, load_model
 from scoring import Target, split_for_validation
-from settings import Settings
+from settings import restored
 from stm import STM
+from tables import SAW, scores_in
 
 RIGHT, WRONG = "#0072b2", "#d55e00"
 
@@ -45,46 +48,61 @@ class NotInThisRun(UserError):
 class Run:
     """A finished run, and the data it was made from."""
 
-    def __init__(self, folder: Path, data_dir: str | None) -> None:
-        self.folder, self.data_dir = folder, data_dir
-        self.model = load_model(folder / "model.pt")
-        saved = load_file(folder / "checkpoint.pt", "checkpoint")
-        self.settings, self.metrics = Settings(**saved["settings"]), saved["metrics"]
+    def __init__(self, folder: Path, data_dir: str | None, method: str | None = None) -> None:
+        self.folder, self.data_dir, self.method = folder, data_dir, method
         try:
-            self.described = json.loads((folder / "result.json").read_text(encoding="utf-8"))["domains"]
-        except (OSError, ValueError, KeyError) as error:
-            raise UserError(f"{folder} has no readable result.json. Finish the run with --resume.") from error
+            self.result = json.loads((folder / "result.json").read_text(encoding="utf-8"))
+            self.settings, self.described = restored(self.result["settings"]), self.result["domains"]
+            lines = (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+            self.metrics = [json.loads(line) for line in lines[: self.settings.rounds]]  # it may have gone on since
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{folder} has no readable result.json and metrics.jsonl. "
+                "Give the folder of a training run, and finish that with --resume."
+            ) from error
+
+    @cached_property
+    def model(self) -> TrainedModel:
+        return load_model(self.folder / "model.pt", method=self.method)
 
     @cached_property
     def domains(self) -> list[Domain]:
-        """The sources, then the target."""
+        """The sources, then the first target."""
         domains, s = [], self.settings
-        for about in self.described:
-            demo = self.folder.absolute() / "data" / about["name"]
-            place = str(demo) if demo.is_dir() else about["name"] if self.data_dir else about["root"]
-            domain = read_domain(place, Path(self.data_dir or "."), s.task, s.cuhk03)
+        for about in self.described[: len(s.sources) + 1]:
+            root = self.folder.absolute() / "data" / about["name"]  # a demo's
+            if not root.is_dir() or Path(about["name"]).is_absolute():
+                root = started_in(self.folder, self.result["command"]) / about["root"]
+                if not (self.data_dir or root.exists()):
+                    raise UserError(f"{about['name']} is no longer at {root}. Say where the data is with --data-dir.")
+            moved = self.data_dir and not root.is_relative_to(self.folder.absolute())
+            domain = read_domain(about["name"] if moved else str(root), Path(self.data_dir or "."), s.task, s.cuhk03)
             domain.name = about["name"]
             domains.append(domain)
         if s.holdout and s.task == "reid" and not domains[-1].splits["query"]:
             split_for_validation(domains[-1])
         return domains
 
-    def pick(self, samples: Sequence[Sample], count: int) -> Tensor:
+    @cached_property
+    def saved_round(self) -> int:
+        if not (self.folder / "checkpoint.pt").exists():
+            return 0
+        return len(load_file(self.folder / "checkpoint.pt", "checkpoint")["metrics"])
+
+    def pick(self, samples: Sequence[Sample], count: int, centre_crop: bool = False) -> Tensor:
         """The pixels of some readable samples, evenly spaced."""
-        images = Images([samples[i].path for i in spaced(len(samples), count)], self.settings.size)
+        images = Images([samples[i].path for i in spaced(len(samples), count)], self.settings.size, 1, centre_crop)
         images.load(2**32)
         return torch.from_numpy(images.cache)
 
     def stms(self, source: int) -> dict[int, STM]:
-        """By round, the STM of the first client of a source that has one in this checkpoint."""
-        s = self.settings
+        """By round, the STM of the first client of a source that has one in the checkpoint."""
+        s, last = self.settings, self.saved_round
         for client, its_source in enumerate(sources_of_clients(s.clients, len(s.sources))):
-            private = load_private(self.folder / "checkpoint.pt", client) if its_source == source else {}
+            private = load_private(self.folder / "checkpoint.pt", client) if last and its_source == source else {}
             if "snapshots" in private:
-                states = {
-                    r: state for r, state in zip(SNAPSHOT_ROUNDS, private["snapshots"], strict=True) if r < s.rounds
-                }
-                states[s.rounds] = torch.stack([private["stm.mu_hat"], private["stm.sigma_hat"]])
+                states = {r: state for r, state in zip(SNAPSHOT_ROUNDS, private["snapshots"], strict=True) if r < last}
+                states[last] = torch.stack([private["stm.mu_hat"], private["stm.sigma_hat"]])
                 stms = {round: STM(*state.shape[1:]) for round, state in states.items()}
                 for round, (mu_hat, sigma_hat) in states.items():
                     stms[round].load_state_dict({"mu_hat": mu_hat, "sigma_hat": sigma_hat})
@@ -102,6 +120,20 @@ def new_figure(width: float, height: float) -> Any:
     return Figure((width, height), layout="constrained")
 
 
+def legend(holder: Any, lines: dict[str, Any], **options: Any) -> None:
+    """The names go in afterwards, since matplotlib hides a line whose name starts with an underscore."""
+    box = holder.legend(lines.values(), ["line"] * len(lines), fontsize=8, frameon=False, **options)
+    for text, name in zip(box.get_texts(), lines, strict=True):
+        text.set_text(name)
+
+
+def literal(figure: Any) -> Any:
+    """Its names stay text, where matplotlib would read a formula between two dollar signs."""
+    for text in figure.findobj(lambda artist: hasattr(artist, "set_parse_math")):
+        text.set_parse_math(False)
+    return figure
+
+
 def image_grid(run: Run, rows: int, columns: int) -> tuple[Any, Any]:
     height, width = run.settings.size
     figure = new_figure(max(columns * max(1.3 * width / height, 0.75), 4) + 0.3, rows * 1.45 + 0.7)
@@ -114,7 +146,7 @@ def image_grid(run: Run, rows: int, columns: int) -> tuple[Any, Any]:
 def stylised(run: Run) -> Any:
     stms = {i: stm for i in range(len(run.settings.sources)) if (stm := run.stms(i))}
     if not stms:
-        raise NotInThisRun("it needs a DACS run")
+        raise NotInThisRun("it needs a DACS run, with its checkpoint")
     figure, axes = image_grid(run, len(stms), 1 + max(map(len, stms.values())))
     for row, (source, by_round) in zip(axes, stms.items(), strict=True):
         x = to_input(run.pick(run.domains[source].splits["train"], 3)[-1:])
@@ -124,7 +156,7 @@ def stylised(run: Run) -> Any:
             axis.set_title(title if source == min(stms) else "", fontsize=8)
         row[0].set_ylabel(run.domains[source].name, fontsize=8)
     figure.suptitle("Each source's STM over the rounds", fontsize=10)
-    return figure
+    return literal(figure)
 
 
 def tsne(run: Run) -> Any:
@@ -141,18 +173,21 @@ def tsne(run: Run) -> Any:
     figure = new_figure(7, 4.6)
     axis = figure.subplots()
     parts = torch.from_numpy(points).split([len(group) for group in groups.values()])
-    for (name, source, marker), part in zip(groups, parts, strict=True):
-        axis.scatter(*part.numpy().T, s=12, c=f"C{source}", marker=marker, label=name, alpha=0.7, linewidths=0.8)
+    dots = {
+        name: axis.scatter(*part.numpy().T, s=12, c=f"C{source}", marker=marker, alpha=0.7, linewidths=0.8)
+        for (name, source, marker), part in zip(groups, parts, strict=True)
+    }
     axis.set(xticks=[], yticks=[], title="t-SNE of the final model's features")
-    figure.legend(loc="outside right center", fontsize=8, frameon=False)
-    return figure
+    legend(figure, dots, loc="outside right center")
+    return literal(figure)
 
 
 def attention(run: Run) -> Any:
     extractor, target = run.model.extractor, run.domains[-1]
     if extractor.highlighter is None:
         raise NotInThisRun("it needs a StableFDG run with the highlighter")
-    pixels = run.pick(target.splits.get("query") or target.splits["test"], 8)
+    split = "query" if target.task == "reid" else "test"
+    pixels = run.pick(target.splits[split], 8, run.settings.centre_crop and split == "test")
     maps = extractor.highlighter.attention(extractor.maps(to_input(pixels)))
     maps = torch.nn.functional.interpolate(maps * maps[0].numel(), run.settings.size, mode="bilinear")
     figure, axes = image_grid(run, 2, len(pixels))
@@ -162,31 +197,78 @@ def attention(run: Run) -> Any:
         heat = below.imshow(weights[0], cmap="inferno", alpha=0.65, vmin=maps.min(), vmax=maps.max())
     figure.colorbar(heat, ax=axes[1], label="times uniform")
     figure.suptitle(f"The highlighter's attention on {target.name}", fontsize=10)
-    return figure
+    return literal(figure)
+
+
+def series(run: Run, name: str) -> dict[int, float]:
+    return {line["round"]: line[name] for line in run.metrics if name in line}
+
+
+def score_series(run: Run) -> dict[str, dict[int, float]]:
+    """For each target, the scores of --eval-every and then the final one."""
+    found: dict[str, dict[int, float]] = {}
+    rounds = {line["round"]: line.get("scores", {}) for line in run.metrics}
+    for round, scores in (rounds | {run.settings.rounds: scores_in(run.result)}).items():
+        for target, score in scores.items():
+            metric = "mAP" if "mAP" in score else "accuracy"
+            found.setdefault(f"{metric} on {target}", {})[round] = score[metric]
+    return found
+
+
+def mark_of(run: Run) -> str:
+    return SAW if run.result.get("saw_target_images") else ""
+
+
+def plot(panels: dict[str, dict[str, dict[int, float]]], runs: Sequence[str] = ()) -> Any:
+    """Panels of named curves. Curves that are named for `runs` keep their colours and share one legend."""
+    panels = {title: kept for title, named in panels.items() if (kept := {n: c for n, c in named.items() if c})}
+    columns = min(len(panels), 3) if len(panels) != 4 else 2
+    rows, every = -(-len(panels) // columns), dict[str, Any]()
+    figure = new_figure(max(3.8 * columns, 5), 3.3 * rows + 0.2 * len(runs))
+    for place, (title, named) in enumerate(panels.items(), 1):
+        axis, lines = figure.add_subplot(rows, columns, place, title=title, xlabel="round"), {}
+        axis.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+        for name, curve in named.items():
+            number = list(runs or named).index(name)
+            style = "." + ("-", "--", ":")[number // 10 % 3]
+            (lines[name],) = axis.plot(list(curve), list(curve.values()), style, color=f"C{number}")
+        every |= lines
+        if not runs:
+            legend(axis, lines)
+    if runs:
+        legend(figure, {name: every[name] for name in runs}, loc="outside upper center")
+    return literal(figure)
 
 
 def curves(run: Run) -> Any:
     if not run.metrics:
         raise NotInThisRun("the run has no rounds")
     entropies = {"H_G": "H(f_G(x))", "H_G_novel": "H(f_G(x'))", "H_L_novel": "H(f_L(x'))"}
-    rounds = [[line[name] for name in entropies] for line in run.metrics if "H_G" in line]
+    rounds = [[line[name] for name in entropies] for line in run.metrics if line.keys() >= entropies.keys()]
     holds = f"Eq. 5 holds in {sum(a < b < c for a, b, c in rounds)} of {len(rounds)} rounds"
-    panels = {
+    logged = {
         "Losses": {"loss": "f_G on x", "novel": "f_G on x'", "expert": "f_L on x", "au": "L_au", "div": "L_div"},
         holds: entropies,
         "STM's distance from its start": {"stm_moved": "root mean square"},
     }
-    panels = {title: names for title, names in panels.items() if names.keys() & run.metrics[-1].keys()}
-    figure = new_figure(max(3.8 * len(panels), 5), 3.3)
-    for axis, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for name in (name for name in names if name in run.metrics[-1]):
-            axis.plot(
-                *zip(*((m["round"], m[name]) for m in run.metrics if name in m), strict=True), ".-", label=names[name]
-            )
-        axis.set(title=title, xlabel="round")
-        axis.xaxis.get_major_locator().set_params(integer=True)
-        axis.legend(fontsize=8, frameon=False)
-    return figure
+    panels = {title: {label: series(run, name) for name, label in names.items()} for title, names in logged.items()}
+    scores = {name: curve for name, curve in score_series(run).items() if len(curve) > 1}
+    if not any(panels["Losses"].values()) and not scores:
+        raise NotInThisRun("the run logged no loss")
+    return plot(panels | {f"Scores{mark_of(run)}": scores})
+
+
+def overlay(runs: Sequence[Run]) -> Any:
+    """The loss and the scores of several runs, with a colour for each."""
+    names = [run.folder.resolve().name for run in runs]
+    if len(set(names)) < len(names):
+        names = [str(run.folder) for run in runs]
+    names = [name + mark_of(run) for name, run in zip(names, runs, strict=True)]
+    panels: dict[str, dict[str, dict[int, float]]] = {}
+    for name, run in zip(names, runs, strict=True):
+        for title, curve in ({"Loss": series(run, "loss")} | score_series(run)).items():
+            panels.setdefault(title, {})[name] = curve
+    return plot(panels, names)
 
 
 def mark(axis: Any, image: np.ndarray, right: bool, text: str = "") -> None:
@@ -198,20 +280,19 @@ def mark(axis: Any, image: np.ndarray, right: bool, text: str = "") -> None:
 
 def matches(run: Run) -> Any:
     s = run.settings
-    target = Target(
-        run.domains[-1], Loader(Settings(cache_gb=1, skip_bad=True), s.size), run.model.classes, s.any_camera
-    )
+    loader = Loader(replace(s, cache_gb=1, skip_bad=True, workers=None), s.size)
+    target = Target(run.domains[-1], loader, run.model.classes, s.any_camera)
     first, gallery = target.splits[0], target.splits[-1]
     chosen = spaced(len(first.samples), 4 if s.task == "reid" else 18)
-    paths = [first.samples[i].path for i in chosen]
+    pictures = [Image.fromarray(first.images[i]) for i in chosen]
     if s.task != "reid":
         figure, axes = image_grid(run, -(-len(chosen) // 6), 6)
-        for axis, i, predicted in zip(axes.flat, chosen, run.model.classify(paths), strict=False):
+        for axis, i, predicted in zip(axes.flat, chosen, run.model.classify(pictures), strict=False):
             mark(axis, first.images[i], predicted == first.samples[i].label, predicted)
         figure.suptitle(f"Predictions on {target.domain.name}", fontsize=10)
-        return figure
+        return literal(figure)
     figure, axes = image_grid(run, len(chosen), 9)
-    rankings = torch.cdist(run.model.embed(paths), run.model.embed(gallery.images)).argsort(1).tolist()
+    rankings = torch.cdist(run.model.embed(pictures), run.model.embed(gallery.images)).argsort(1).tolist()
     for row, i, ranking in zip(axes, chosen, rankings, strict=True):
         query = first.samples[i]
         row[0].imshow(first.images[i])
@@ -220,15 +301,28 @@ def matches(run: Run) -> Any:
         counted = ((j, g) for j, g in found if (g.label, target.camera(g)) != (query.label, target.camera(query)))
         for axis, (j, sample) in zip(row[1:], counted, strict=False):
             mark(axis, gallery.images[j], sample.label == query.label)
-    figure.suptitle(f"Queries of {target.domain.name} and their nearest gallery images", fontsize=10)
-    return figure
+    unlike = "\nThe run's score saw target images, and this ranking did not" if mark_of(run) else ""
+    figure.suptitle(f"Queries of {target.domain.name} and their nearest gallery images{unlike}", fontsize=10)
+    return literal(figure)
 
 
 FIGURES: dict[str, Callable[[Run], Any]] = {f.__name__: f for f in (stylised, tsne, attention, curves, matches)}
 
 
+def save(figure: Any, runs: Sequence[Run], stem: Path, formats: Sequence[str]) -> None:
+    from matplotlib import rc_context
+
+    if any("generated" in about["layout"] for run in runs for about in run.described):
+        figure.supxlabel("generated data", fontsize=8, color="gray")
+    for suffix in formats:
+        with writing(stem.parent), rc_context({"pdf.fonttype": 42}):  # conferences refuse the default, Type 3
+            stem.parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(f"{stem}.{suffix}", dpi=110)
+        print(f"{stem}.{suffix}")
+
+
 @torch.no_grad()
-def draw(run: Run, names: Sequence[str] | None, out: Path) -> None:
+def draw(run: Run, names: Sequence[str] | None, out: Path, formats: Sequence[str] = ("png",)) -> None:
     for name in names or FIGURES:
         try:
             figure = FIGURES[name](run)
@@ -237,25 +331,32 @@ def draw(run: Run, names: Sequence[str] | None, out: Path) -> None:
                 raise UserError(f"cannot draw {name}: {reason}") from None
             say(f"no {name} figure: {reason}")
             continue
-        if any("generated" in about["layout"] for about in run.described):
-            figure.supxlabel("generated data", fontsize=8, color="gray")
-        with writing(out):
-            out.mkdir(parents=True, exist_ok=True)
-            figure.savefig(out / f"{name}.png", dpi=110)
-        print(out / f"{name}.png")
+        save(figure, [run], out / name, formats)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(description=__doc__)
-    parser.add_argument("run", type=Path, help="the folder of a finished run")
+    parser.add_argument("run", type=Path, nargs="+", help="the folder of a finished run, or several to overlay")
     parser.add_argument("--only", nargs="+", choices=FIGURES, help="(default: all that the run has)")
-    parser.add_argument("--out", type=Path, help="(default: RUN/figures)")
+    parser.add_argument(
+        "--out", type=Path, help="(default: figures/ in the run's folder, or beside the first of several)"
+    )
+    parser.add_argument("--format", nargs="+", choices=("png", "pdf"), default=["png"], help="(default: png)")
+    parser.add_argument("--method", help="the run's method file, if that brings its own network")
     parser.add_argument("--data-dir", help="where the data is now (default: where the run found it)")
     args = parser.parse_args(argv)
     try:
         if not all(map(importlib.util.find_spec, ("matplotlib", "sklearn"))):
             raise UserError("figures need the plot extra: pip install matplotlib scikit-learn")
-        draw(Run(args.run, args.data_dir), args.only, args.out or args.run / "figures")
+        runs = [Run(folder.expanduser(), args.data_dir, args.method) for folder in dict.fromkeys(args.run)]
+        if len(runs) == 1:
+            draw(runs[0], args.only, args.out or runs[0].folder / "figures", args.format)
+        elif set(args.only or ()) - {"curves"}:
+            raise UserError("only curves can overlay several runs. Give one run for the other figures.")
+        else:
+            save(
+                overlay(runs), runs, (args.out or runs[0].folder.absolute().parent / "figures") / "curves", args.format
+            )
     except UserError as error:
         say(f"error: {error}")
         return 2

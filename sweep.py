@@ -17,20 +17,26 @@ import subprocess
 import sys
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 import run
+from checkpoint import RunFolder, atomic
 from errors import Parser, UserError
 from grids import GRIDS, Column, Grid, Row
+from methods import method_checksum
 from progress import say
-from settings import COUNT, GROUP_OF, WHOLE
-from tables import FORMATS, Table, mean_and_spread
+from settings import COUNT, GROUP_OF, WHOLE, Settings
+from tables import FORMATS, Result, Results, scores_in, tabulate
+from tables import METRICS as METRICS
 
-METRICS = {"mAP": "mAP", "rank1": "rank-1", "accuracy": "accuracy"}
-Results = dict[tuple[Row, Column], list[dict[str, Any]]]
+ARITHMETIC = ("precision", "compile", "deterministic")  # the machine's flags that separate runs
+MORE_SCORES = ("more_targets", "eval_every", "score_sources")  # these add to a result, and change none
+READING = ("data_dir", "task", "cuhk03", "skip_bad", "size", "centre_crop")  # what a domain's checksum depends on
+OURS = ("--sources", "--target", "--holdout", "--seed", "--out", "--method", "--resume", "--check", "--evaluate")
 
 
 def make_parser() -> Parser:
@@ -45,6 +51,7 @@ def make_parser() -> Parser:
     parser.add_argument("--out", type=Path, default=Path("runs/sweep"), help="runs and tables (default: runs/sweep)")
     parser.add_argument("--jobs", type=COUNT, default=1, help="runs at a time (default: 1)")
     parser.add_argument("--table-only", action="store_true", help="run nothing, and tabulate what has finished")
+    parser.add_argument("--drop-checkpoints", action="store_true", help="delete each finished run's checkpoint")
     return parser
 
 
@@ -66,46 +73,155 @@ def make_grid(args: argparse.Namespace, small: bool) -> tuple[Grid, dict[tuple[R
     published = {
         (row, column): figure
         for row in paper.rows
-        for known, figure in zip(paper.columns, row.published.split(), strict=True)
+        for known, figure in zip(paper.columns, row.published.split(), strict=bool(row.published))
         for column in columns
         if column[1:] == known[1:]
     }
     return Grid(columns, rows), published
 
 
+def flags_of(row: Row) -> list[str]:
+    try:
+        return shlex.split(row.flags, posix="\\" not in row.flags)
+    except ValueError:
+        raise UserError(f"--methods {row.name}: a quote is not closed. Close it, or drop it.") from None
+
+
 def cell_flags(row: Row, column: Column, seed: int, common: list[str], holdout: bool) -> list[str]:
     sources = column.sources if row.source is None else column.sources[row.source : row.source + 1]
     scored = [column.target, "--holdout", column.target] if holdout else ["--target", column.target]
-    return [
-        *common,
-        *shlex.split(row.flags, posix="\\" not in row.flags),
-        "--sources",
-        *sources,
-        *scored,
-        "--seed",
-        str(seed),
-    ]
+    return [*common, *flags_of(row), "--sources", *sources, *scored, "--seed", str(seed)]
+
+
+def common_flags(rows: list[Row], common: list[str]) -> dict[Row, list[str]]:
+    """Each row's share of the flags that were given to all: a method's own go only to the rows that have them."""
+    for word in [*common, *(word for row in rows for word in flags_of(row)[1:])]:
+        if (flag := word.partition("=")[0]) in OURS:
+            raise UserError(f"a sweep decides {flag}. Use its own --methods, --sources, --targets, --seeds and --out.")
+    starts = [i for i, word in enumerate(common) if word.startswith("--") or i == 0]
+    options = [common[start:end] for start, end in zip(starts, [*starts[1:], len(common)], strict=False)]
+    parsers = {row: run.make_parser(flags_of(row)) for row in rows}
+    shares: dict[Row, list[str]] = {row: [] for row in rows}
+    for option in options:
+        for row in [row for row in rows if not parsers[row].parse_known_args(option)[1]] or rows:
+            shares[row] += option
+    return shares
+
+
+def deciding(given: Mapping[str, Any], *leave_out: str) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in given.items()
+        if name not in (*MORE_SCORES, *leave_out)
+        and (GROUP_OF.get(name) != "machine" or (name in ARITHMETIC and value != getattr(Settings, name)))
+    }
+
+
+def training_of(command: Mapping[str, Any]) -> str:
+    """The same for two commands that train the same model, if the data and the method's file are the same."""
+    return json.dumps([command["preset"], deciding(command["flags"], "target")], sort_keys=True, default=str)
+
+
+class Cell(NamedTuple):
+    """What a command line asks for."""
+
+    flags: list[str]
+    command: dict[str, Any]  # as a run records it
+    targets: list[str]
+    code: int | None  # the checksum of a method's file
+
+
+def read_flags(flags: list[str]) -> Cell:
+    args = run.make_parser(flags).parse_args(flags)
+    given = run.given_flags(args)
+    targets = [given.get("holdout") or args.target, *given.get("more_targets", ())]
+    return Cell(flags, {"preset": args.preset, "flags": given}, targets, method_checksum(args.method))
 
 
 def cell_folder(flags: list[str]) -> str:
     """Named by all that decides its result, so that grids share their runs and other settings never reuse them."""
-    args = run.make_parser().parse_args(flags)
-    deciding = {k: v for k, v in run.given_flags(args).items() if GROUP_OF[k] != "machine" and k != "seed"}
-    digest = zlib.crc32(json.dumps([args.preset, deciding], sort_keys=True).encode())
-    scored = Path(deciding.get("holdout") or args.target).name
-    return re.sub(r"[^\w+.-]", "_", f"{Path(args.method).stem}-{scored}-{digest:08x}-seed{args.seed}")
+    _, command, targets, code = read_flags(flags)
+    given = command["flags"]
+    parts = [command["preset"], deciding(given, "seed"), *([] if code is None else [code])]
+    digest = zlib.crc32(json.dumps(parts, sort_keys=True, default=str).encode())
+    name = f"{Path(given['method']).stem}-{Path(targets[0]).name}-{digest:08x}-seed{given['seed']}"
+    return re.sub(r"[^\w+.-]", "_", name)
 
 
-def read_result(folder: Path) -> dict[str, Any] | None:
+def read_result(folder: Path) -> Result | None:
     try:
         return json.loads((folder / "result.json").read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return None
 
 
-def run_cells(cells: dict[Path, list[str]], jobs: int) -> None:
+def read_checkpoint(folder: Path) -> dict[str, Any]:
+    try:
+        return torch.load(RunFolder(folder).checkpoint, "cpu", weights_only=True, mmap=True)
+    except Exception:  # absent, or damaged, which the run will say
+        return {}
+
+
+def runs_of(cell: Cell, finished: Mapping[Path, Result]) -> Iterator[Path]:
+    """The finished runs that trained the cell's model. They are known by their records, not by their names."""
+    training, file = training_of(cell.command), Path(cell.command["flags"]["method"])
+    for folder, result in finished.items():
+        if training_of(result["command"]) != training:
+            continue
+        if "checksums" in result:
+            unedited = result["checksums"].get("method") == cell.code
+        else:  # this record has no checksums
+            unedited = cell.code is None or file.stat().st_mtime <= (folder / "result.json").stat().st_mtime
+        if unedited:
+            yield folder
+
+
+def finished_in(out: Path) -> dict[Path, Result]:
+    results = {path.parent: read_result(path.parent) for path in sorted(out.glob("*/result.json"))}
+    return {folder: result for folder, result in results.items() if result and "command" in result}
+
+
+def scored_in(cell: Cell, finished: Mapping[Path, Result]) -> Path | None:
+    return next((folder for folder in runs_of(cell, finished) if cell.targets[0] in scores_in(finished[folder])), None)
+
+
+def plan_runs(cells: Iterable[Cell], out: Path) -> dict[Path, list[str]]:
+    """The runs that these cells need. Cells that differ only in their target share one."""
+    finished, runs = finished_in(out), {}
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        if folder := scored_in(cell, finished):
+            runs[folder] = cell.flags
+        else:
+            groups.setdefault(training_of(cell.command), []).append(cell)
+    for training, (cell, *others) in groups.items():
+        targets = [each.targets[0] for each in (cell, *others)]
+        if folder := next((f for f in runs_of(cell, finished) if RunFolder(f).checkpoint.exists()), None):
+            targets = [*scores_in(finished[folder]), *targets]  # it has only to be scored
+        else:
+            folder = out / cell_folder(cell.flags)
+            while folder in finished or training_of(read_checkpoint(folder).get("command", cell.command)) != training:
+                folder = folder.with_name(f"{folder.name}+")  # the name is another run's
+        targets = list(dict.fromkeys(targets))
+        runs[folder] = [*cell.flags, "--target", *targets] if targets[1:] else cell.flags
+    return runs
+
+
+def drop_checkpoint(folder: Path) -> None:
+    """Unless the run is unfinished, or has been continued since it finished."""
+    result, rounds = read_result(folder), len(read_checkpoint(folder).get("metrics", ()))
+    if result and rounds <= result["settings"]["rounds"] and not RunFolder(folder).busy():
+        RunFolder(folder).drop_checkpoint()
+
+
+def is_finished(folder: Path, flags: list[str]) -> bool:
+    result = read_result(folder)
+    return result is not None and scores_in(result).keys() >= set(read_flags(flags).targets)
+
+
+def run_cells(cells: dict[Path, list[str]], jobs: int, drop: bool = False) -> None:
     """Each in its own process, whose output goes to log.txt in its folder."""
-    waiting = [(folder, flags) for folder, flags in cells.items() if read_result(folder) is None]
+    waiting = [(folder, flags) for folder, flags in cells.items() if not is_finished(folder, flags)]
     say(f"{len(cells) - len(waiting)} of {len(cells)} runs are finished already")
     running: dict[Path, subprocess.Popen[bytes]] = {}
     program = ["-m", run.__name__] if run.__package__ else [run.__file__]
@@ -114,6 +230,12 @@ def run_cells(cells: dict[Path, list[str]], jobs: int) -> None:
             if waiting and len(running) < jobs:
                 folder, flags = waiting.pop(0)
                 folder.mkdir(parents=True, exist_ok=True)
+                if RunFolder(folder).busy():
+                    say(
+                        f"another run still holds {folder}, perhaps one left by a sweep that was killed. "
+                        "Repeat this command once it has finished, or end that run.py first."
+                    )
+                    continue
                 say(f"running {folder}")
                 with open(folder / "log.txt", "ab") as log:
                     command = [sys.executable, *program, *flags, "--out", str(folder), "--resume"]
@@ -122,6 +244,8 @@ def run_cells(cells: dict[Path, list[str]], jobs: int) -> None:
                 status = running.pop(folder).returncode
                 last = (folder / "log.txt").read_text(errors="replace").strip().rpartition("\n")[2]
                 say(f"{folder} failed with status {status}: {last}" if status else last)
+                if drop and not status:
+                    drop_checkpoint(folder)
             time.sleep(0.1)
     finally:
         for process in running.values():
@@ -129,51 +253,89 @@ def run_cells(cells: dict[Path, list[str]], jobs: int) -> None:
             process.wait()
 
 
-def tabulate(grid: Grid, results: Results, published: dict[tuple[Row, Column], str], seeds: int) -> Table:
-    finished = [result for cell in results.values() for result in cell]
-    metrics = [metric for metric in METRICS if any(metric in result for result in finished)] or ["mAP"]
-    table = {"Method": [row.name for row in grid.rows]}
-    for column in grid.columns:
-        for metric in metrics:
-            scores = ([result[metric] for result in results[row, column] if metric in result] for row in grid.rows)
-            table[f"{column.name} {METRICS[metric]}"] = [mean_and_spread(values, seeds) for values in scores]
-        if any((row, column) in published for row in grid.rows):
-            table[f"{column.name} published"] = [published.get((row, column), "") for row in grid.rows]
-    if metrics == ["accuracy"] and len(grid.columns) > 1:
-        table["Average"] = []
-        for row in grid.rows:
-            by_seed = [{r["settings"]["seed"]: r["accuracy"] for r in results[row, column]} for column in grid.columns]
-            means = [fmean(c[seed] for c in by_seed) for seed in by_seed[0] if all(seed in c for c in by_seed)]
-            table["Average"].append(mean_and_spread(means, seeds))
-    times = (
-        [result["train_seconds"] for column in grid.columns for result in results[row, column]] for row in grid.rows
-    )
-    table["Seconds per run"] = [f"{fmean(seconds):.0f}" if seconds else "" for seconds in times]
-    return [list(table), *zip(*table.values(), strict=True)]
+def fill(cells: list[Cell], args: argparse.Namespace) -> None:
+    runs = plan_runs(cells, args.out)
+    run_cells(runs, args.jobs, args.drop_checkpoints)
+    # One unusable target stops a shared run before it trains, so such a run's targets are tried one at a time.
+    refused = set()
+    for folder, flags in runs.items():
+        broken_off = RunFolder(folder).checkpoint.exists() and not read_result(folder)
+        if flags.count("--target") > 1 and not (is_finished(folder, flags) or broken_off or RunFolder(folder).busy()):
+            refused.add(training_of(read_flags(flags).command))
+    again = [cell for cell in cells if training_of(cell.command) in refused]
+    for target in dict.fromkeys(cell.targets[0] for cell in again):
+        run_cells(plan_runs([cell for cell in again if cell.targets[0] == target], args.out), args.jobs)
+
+
+def fingerprints(folder: Path, result: Result, target: str) -> Iterator[tuple[str, object, object]]:
+    """(what a score was made from, how that was read, a value that changes with it)"""
+    checksums = result.get("checksums") or read_checkpoint(folder).get("checksums", {})
+    reading = [result["settings"].get(name) or None for name in READING]
+    for role, splits in (("source", ["train"]), ("target", ["query", "gallery", "test"])):
+        for number, domain in enumerate((domain for domain in result["domains"] if domain["role"] == role), 1):
+            if role == "source" or domain["name"] == target:
+                what, part = f"the {role} {domain['name']}", f"{role} {number}"
+                yield what, [reading, "counts"], [domain.get(split) for split in splits]
+                yield what, reading, checksums.get("target" if part == "target 1" else part)
+    if "method" not in checksums:  # a method's own network may have random layers
+        network = deciding(result["command"]["flags"], "sources", "target", "holdout", "seed")
+        yield f"the weights {result['settings']['weights']}", network, checksums.get("weights")
+
+
+def check_same_data(used: Iterable[tuple[Path, Result, str]]) -> None:
+    seen: dict[str, tuple[Path, object]] = {}
+    for folder, result, target in used:
+        for what, how, value in fingerprints(folder, result, target):
+            if value is not None:
+                other, known = seen.setdefault(json.dumps([what, how], sort_keys=True), (folder, value))
+                if value != known:
+                    raise UserError(
+                        f"the data differ: {what} changed between {other} and {folder}, so no table holds both. "
+                        "Delete the runs that are out of date and repeat this command, or use a new --out."
+                    )
 
 
 def sweep(args: argparse.Namespace, common: list[str]) -> int:
-    grid, published = make_grid(args, "--small" in common)
-    seeds, cells = list(dict.fromkeys(args.seeds)), {}
-    folders: dict[tuple[Row, Column], list[Path]] = {(row, column): [] for row in grid.rows for column in grid.columns}
-    for seed in seeds:  # a whole table at one seed comes first
-        for (row, column), of_cell in folders.items():
-            flags = cell_flags(row, column, seed, common, bool(args.holdouts))
-            of_cell.append(args.out / cell_folder(flags))
-            cells[of_cell[-1]] = flags
+    grid, published = make_grid(args, "--small" in common or "--medium" in common)
+    seeds, shares = list(dict.fromkeys(args.seeds)), common_flags(grid.rows, common)
+    cells = {  # a whole table at one seed comes first
+        (row, column, seed): read_flags(cell_flags(row, column, seed, shares[row], bool(args.holdouts)))
+        for seed in seeds
+        for row in grid.rows
+        for column in grid.columns
+    }
+    seen: dict[tuple[str, Column], tuple[Row, Cell]] = {}
+    for (row, column, _), cell in cells.items():
+        other, its = seen.setdefault((training_of(cell.command), column), (row, cell))
+        if its.command != cell.command:
+            raise UserError(f"'{other.name}' and '{row.name}' would be one run. Drop one, or give it its own --out.")
     args.out.mkdir(parents=True, exist_ok=True)
     if not args.table_only:
-        run_cells(cells, args.jobs)
-    results = {cell: list(filter(None, map(read_result, paths))) for cell, paths in folders.items()}
+        fill(list(cells.values()), args)
+
+    finished = finished_in(args.out)
+    folders = {place: folder for place, cell in cells.items() if (folder := scored_in(cell, finished))}
+    check_same_data((folder, finished[folder], column.target) for (_, column, _), folder in folders.items())
+    results: Results = {(row, column): [] for row in grid.rows for column in grid.columns}
+    for (row, column, _), folder in folders.items():
+        results[row, column].append(finished[folder] | scores_in(finished[folder])[column.target])
+    for folder in set(folders.values()) if args.drop_checkpoints else ():
+        drop_checkpoint(folder)
     table = tabulate(grid, results, published, len(seeds))
     for suffix, render in FORMATS.items():
-        (args.out / f"{args.grid or 'table'}.{suffix}").write_text(render(table), encoding="utf-8")
+        with atomic(args.out / f"{args.grid or 'table'}.{suffix}") as file:
+            file.write(render(table).encode())
         print(render(table))
-    note = " Published figures (mAP/rank-1, or accuracy) are the papers' own, at full scale." if published else ""
-    print(f"Mean ± sample standard deviation over seeds {' '.join(map(str, seeds))}.{note}")
-    layouts = {f"{d['name']} [{d['layout']}]" for cell in results.values() for r in cell for d in r["domains"]}
+    print(f"Mean ± sample standard deviation over seeds {' '.join(map(str, seeds))}.")
+    if published:
+        ours = f" Ours ran with {shlex.join(common)}." if common else ""
+        print(f"Published figures (mAP/rank-1, or accuracy) are the papers' own, at full scale.{ours}")
+    used = [finished[folder] for folder in folders.values()]
+    layouts = {f"{domain['name']} [{domain['layout']}]" for result in used for domain in result["domains"]}
     print(f"Data: {', '.join(sorted(layouts)) or 'no run has finished'}")
-    return 0 if all(len(cell) == len(seeds) for cell in results.values()) else 1
+    if len(precisions := {result["precision"] for result in used if "precision" in result}) > 1:
+        print(f"The runs differ in precision: {', '.join(sorted(precisions))}")
+    return 0 if len(folders) == len(cells) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -181,8 +343,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, common = make_parser().parse_known_args(argv)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if "--method" in common:
-            raise UserError("a sweep takes --methods")
         return sweep(args, common)
     except KeyboardInterrupt:
         say("stopped. The same command goes on from here.")

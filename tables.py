@@ -1,12 +1,20 @@
-"""A table of strings as Markdown, CSV or LaTeX. Its first row is the header."""
+"""A grid's results as a table of strings whose first row is the header, and that as Markdown, CSV or LaTeX."""
 
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
+from typing import Any
 
+from grids import Column, Grid, Row
+
+METRICS = {"mAP": "mAP", "rank1": "rank-1", "accuracy": "accuracy"}
+Result = dict[str, Any]
+Results = dict[tuple[Row, Column], list[Result]]
 Table = Sequence[Sequence[str]]
+SAW = " (saw target images)"  # marks a score that is not domain generalization
+NOTES = "How ours differs"  # a last column with this title becomes footnotes, except in CSV
 LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -28,22 +36,77 @@ def mean_and_spread(values: Sequence[float], wanted: int) -> str:
     return f"{fmean(values):.1f}{spread}" + (f" ({len(values)} of {wanted} seeds)" if len(values) < wanted else "")
 
 
+def scores_in(result: Result) -> dict[str, Result]:
+    """A result.json's scores, by target."""
+    return result.get("targets") or {result["domains"][-1]["name"]: result}
+
+
+def tabulate(grid: Grid, results: Results, published: dict[tuple[Row, Column], str], seeds: int) -> Table:
+    def summary(values: list[float], behind: Iterable[Result]) -> str:
+        saw = values and any(result.get("saw_target_images") for result in behind)
+        return mean_and_spread(values, seeds) + (SAW if saw else "")
+
+    finished = [result for cell in results.values() for result in cell]
+    of_row = {row: [result for column in grid.columns for result in results[row, column]] for row in grid.rows}
+    metrics = [metric for metric in METRICS if any(metric in result for result in finished)] or ["mAP"]
+    table = {"Method": [row.name for row in grid.rows]}
+    for column in grid.columns:
+        for metric in metrics:
+            cells = (results[row, column] for row in grid.rows)
+            scores = [summary([result[metric] for result in cell if metric in result], cell) for cell in cells]
+            table[f"{column.name} {METRICS[metric]}"] = scores
+        if any((row, column) in published for row in grid.rows):
+            table[f"{column.name} published"] = [published.get((row, column), "") for row in grid.rows]
+    if metrics == ["accuracy"] and len(grid.columns) > 1:
+        table["Average"] = []
+        for row in grid.rows:
+            by_seed = [{r["settings"]["seed"]: r["accuracy"] for r in results[row, column]} for column in grid.columns]
+            means = [fmean(c[seed] for c in by_seed) for seed in by_seed[0] if all(seed in c for c in by_seed)]
+            table["Average"].append(summary(means, of_row[row]))
+    times = ([result["train_seconds"] for result in of_row[row]] for row in grid.rows)
+    table["Seconds per run"] = [f"{fmean(seconds):.0f}" if seconds else "" for seconds in times]
+    notes = [row.note if any((row, column) in published for column in grid.columns) else "" for row in grid.rows]
+    table |= {NOTES: notes} if any(notes) else {}
+    return [list(table), *zip(*table.values(), strict=True)]
+
+
+def footnoted(table: Table) -> tuple[Table, list[str]]:
+    """With its notes replaced by numbers, and the numbered notes."""
+    header, *body = table
+    if header[-1] != NOTES:
+        return table, []
+    marks = {note: f"({i})" for i, note in enumerate(dict.fromkeys(row[-1] for row in body if row[-1]), 1)}
+    marked = [[*row[:-1], marks.get(row[-1], "")] for row in body]
+    return [header, *marked], [f"{mark} {note}" for note, mark in marks.items()]
+
+
 def as_markdown(table: Table) -> str:
-    rows = [[re.sub(r"[\\|*_`<>\[\]$~]", r"\\\g<0>", cell) for cell in row] for row in table]
+    def escape(text: str) -> str:
+        return re.sub(r"[\\|*_`<>\[\]$~]|&(?=#?\w+;)", r"\\\g<0>", " ".join(text.splitlines()))
+
+    table, notes = footnoted(table)
+    rows = [[escape(cell) for cell in row] for row in table]
     rows.insert(1, ["---"] + ["---:"] * (len(table[0]) - 1))
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join([f"| {' | '.join(row)} |\n" for row in rows] + [f"\n{escape(note)}\n" for note in notes])
 
 
 def as_csv(table: Table) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(table)
+    """A cell that a spreadsheet would take for a formula gets the apostrophe that marks text."""
+    text, formula = io.StringIO(), r"(?!-\d+(\.\d+)?$|-$)\s*[=+@-]"
+    rows = [["'" + cell if re.match(formula, cell) else cell for cell in row] for row in table]
+    csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
 
 
 def as_latex(table: Table) -> str:
-    head, *body = (" & ".join(cell.translate(str.maketrans(LATEX)) for cell in row) + r" \\" for row in table)
+    def escape(text: str) -> str:
+        return " ".join(text.splitlines()).translate(str.maketrans(LATEX))
+
+    table, notes = footnoted(table)
+    head, *body = (" & ".join(map(escape, row)) + r" \\" for row in table)
     begin = rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
-    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+    below = [rf"\par {escape(note)}" for note in notes]
+    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", *below, ""])
 
 
 FORMATS = {"md": as_markdown, "csv": as_csv, "tex": as_latex}

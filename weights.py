@@ -45,7 +45,7 @@ def pretrained_extractor(spec: Spec, source: str) -> Extractor:
     if source.lower() == "none":
         return Extractor(spec)
     state = read_weights(source, spec.backbone)
-    if spec.backbone == "vit" and "embeddings.cls_token" in state and not getattr(spec, "vit_as_dacs", False):
+    if spec.backbone == "vit" and "embeddings.cls_token" in state and not spec.vit_as_dacs:
         spec = replace(spec, vit_eps=1e-12)
     extractor = Extractor(spec)
     load_backbone(extractor, state, source)
@@ -220,7 +220,7 @@ def as_resnet(state: State) -> State:
 
 def as_vit(state: State, extractor: Extractor, source: str) -> State:
     """Under our names, from torchvision's, timm's or those of the transformers library, for our grid of patches."""
-    as_dacs = getattr(extractor.spec, "vit_as_dacs", False)
+    as_dacs = extractor.spec.vit_as_dacs
     if "embeddings.cls_token" in state:
         state = from_transformers(state, rescale=not as_dacs)
     elif "cls_token" in state:

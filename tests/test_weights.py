@@ -217,7 +217,7 @@ def test_later_stages_are_no_misfit_for_a_network_that_ends_early():
     extractor, cut = Extractor(RESNET18), {key: value for key, value in W.items() if "layer4" not in key}
     with pytest.raises(UserError, match="pass --last-stage 3"):
         load_backbone(extractor, cut, "w.pth")
-    del extractor.stages[3]
+    extractor = Extractor(replace(RESNET18, last_stage=3))
     for state in (OTHER, cut):
         load_backbone(extractor, state, "w.pth")
         assert all(torch.equal(value, state[key]) for key, value in layers(extractor).items())
@@ -290,7 +290,6 @@ def test_every_form_of_a_vit_gives_the_features_of_a_literal_one(tmp_path):
         load_backbone(extractor, {"embeddings.cls_token": timm["cls_token"]}, path)
 
 
-@pytest.mark.skipif(not hasattr(Spec, "vit_as_dacs"), reason="no such field")
 def test_a_vit_as_the_authors_of_dacs_load_it(tmp_path):
     timm, hub = vit_files(197)
     torch.save(hub, tmp_path / "w.pth")
