@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import authors
 import baselines
 from dacs import DACS
 from errors import UserError
@@ -37,6 +38,9 @@ METHODS: dict[str, type[Client]] = {
     "stablefdg": StableFDG,
     "dacs+stablefdg": DACSStableFDG,
     "fedstyle": FedStyle,
+    "fedpav-authors": authors.FedPavAuthors,
+    "dacs-authors": authors.DACSAuthors,
+    "stablefdg-authors": authors.StableFDGAuthors,
     "single": baselines.Single,
     "joint": baselines.Joint,
     "fedprox": baselines.FedProx,

@@ -58,7 +58,7 @@ class Settings:
     any_camera: bool = flag("data", False, "count matches from the query's own camera, for single-camera data")
     skip_bad: bool = flag("data", False, "skip and count images that are unreadable or whose names can't be parsed")
 
-    method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedpav, fedavg, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, feddg, fedsr, or your own FILE.py[:Class]")
+    method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedpav, fedavg, dacs-authors, fedpav-authors, stablefdg-authors, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, feddg, fedsr, or your own FILE.py[:Class]")
     backbone: str = flag("model", "resnet50", "the network", choices=("resnet50", "resnet18", "tiny", "convnet", "vit"))
     weights: str = flag("model", "imagenet", "imagenet (torchvision's V1), a .pth or .safetensors file, a Hugging Face name, or none", shown="imagenet; none for tiny and convnet")
     size: tuple[int, int] = flag("model", (256, 128), "image height and width", type=number(int, 16, 2048), nargs=2, metavar=("H", "W"))
