@@ -1,4 +1,7 @@
-"""The papers' tables as grids of runs, with the figures that the papers publish for them."""
+"""The papers' tables as grids of runs, with the figures that the papers publish for them.
+
+A figure stands beside the authors' variant that made it. Where we have none, the row's note says how ours differs.
+"""
 
 from typing import NamedTuple
 
@@ -29,42 +32,73 @@ def column(sources: str, target: str) -> Column:
 def leave_one_out(folder: str, domains: str, **published: str) -> Grid:
     paths = {name: f"{folder}/{name}" for name in domains.split()}
     columns = [Column(name, tuple(p for p in paths.values() if p != path), path) for name, path in paths.items()]
-    return Grid(columns, [Row(method, f"--method {method}", figures) for method, figures in published.items()])
+    rows = [
+        Row(method, f"--method {method}", figures, note=STABLEFDG_BASELINE)
+        for method, figures in published.items()
+        if method != "stablefdg"
+    ]
+    if "stablefdg" in published:
+        note = STABLEFDG_NOTES.get(folder, "")
+        rows.append(Row("stablefdg-authors", "--method stablefdg-authors", published["stablefdg"], note=note))
+    return Grid(columns, rows)
 
+
+STABLEFDG_BASELINE = (
+    "The authors' code has no script for this row. It averages clients equally and centre-crops test images, which "
+    "ours does only with --weighting equal --centre-crop."
+)
+STABLEFDG_NOTES = {
+    "office_home": "The authors draw a clean batch for each step here; ours draws one for each epoch.",
+    "digits_dg": "The authors scale digits to [-1, 1] and divide the plain pool by 49; ours takes the mean of 4.",
+}
+NO_SWITCH = "The authors' code has no switch for this row; ours makes the change in their step."
+NO_SCRIPT = "The authors' code has no script for this row; ours has momentum 0.9, and their FedPav has none."
+MOON = "Ours has temperature 0.5; the default of the authors' scripts is 0.05."
+SCAFFOLD = "Ours has momentum and weight decay; the authors' has neither."
+FEDREID = "Ours softens the KL term; the authors' does not, and uploads the expert in the first round."
+SNR = "Ours has a triplet loss and weighs the causality loss by 0.01; the authors' has none, and weighs it by 1."
+SNR_DACS = "Ours is the paper's DACS step; the authors' has no L_div, and standardises each pixel over the batch."
+JOINT = "Ours takes 600 pooled batches a round; the authors' takes 200 steps, each on one batch from every source."
+VIT = "Ours has torchvision's ViT and a neck; the authors' has ImageNet-21k weights, drop-path and no neck."
 
 ABLATED = [column("MS C2 C3", "M"), column("MS M C2", "C3")]
-BASELINE = Row("Baseline", "--method fedpav", "25.4/49.4 22.5/24.3")
-COMPLETE = Row("DACS", "--method dacs", "36.3/61.2 30.7/34.1")
+BASELINE = Row("Baseline", "--method fedpav-authors", "25.4/49.4 22.5/24.3")
+COMPLETE = Row("DACS", "--method dacs-authors", "36.3/61.2 30.7/34.1")
+
+
+def ablation(name: str, flags: str, published: str) -> Row:
+    return Row(name, f"--method dacs-authors {flags}", published, note=NO_SWITCH)
+
 
 GRIDS = {
     "dacs-table1": Grid(
         [column("MS C3 C2", "M"), column("C2 C3 M", "MS"), column("MS C2 M", "C3")],
         [
-            Row("Single Model (1)", "--method single", "23.3/47.5 2.7/8.8 18.0/18.5", source=0),
-            Row("Single Model (2)", "--method single", "13.2/31.1 1.7/6.0 21.6/22.5", source=1),
-            Row("Single Model (3)", "--method single", "18.9/41.2 3.3/10.0 10.2/11.2", source=2),
-            Row("MOON", "--method moon", "26.8/51.1 4.8/14.5 20.9/22.5"),
-            Row("SCAFFOLD", "--method scaffold", "26.0/50.5 5.3/15.8 22.9/26.0"),
-            Row("FedPav", "--method fedpav", "25.4/49.4 5.2/15.5 22.5/24.3"),
-            Row("FedReID", "--method fedreid", "30.1/53.7 4.5/13.7 26.4/26.5"),
-            Row("MixStyle", "--method mixstyle", "31.2/53.5 5.5/16.0 28.6/31.5"),
-            Row("CrossStyle", "--method crossstyle", "32.5/59.6 4.6/14.0 27.8/28.0"),
-            Row("SNR", "--method snr", "32.7/59.4 5.1/15.3 28.5/30.0"),
-            Row("DACS", "--method dacs", "36.3/61.2 10.4/27.5 30.7/34.1"),
-            Row("SNR+DACS", "--method dacs+snr", "37.7/65.9 11.6/29.4 33.6/37.5"),
-            Row("Joint", "--method joint", "32.2/58.6 5.6/16.3 29.5/29.0"),
-            Row("FedPav (ViT)", "--method fedpav --backbone vit", "37.4/62.6 14.6/33.7 23.7/25.0"),
-            Row("CrossStyle (ViT)", "--method crossstyle --backbone vit", "41.4/65.8 17.9/40.8 31.0/38.4"),
-            Row("DACS (ViT)", "--method dacs --backbone vit", "45.4/70.7 20.3/44.2 36.6/42.1"),
+            Row("Single Model (1)", "--method single", "23.3/47.5 2.7/8.8 18.0/18.5", source=0, note=NO_SCRIPT),
+            Row("Single Model (2)", "--method single", "13.2/31.1 1.7/6.0 21.6/22.5", source=1, note=NO_SCRIPT),
+            Row("Single Model (3)", "--method single", "18.9/41.2 3.3/10.0 10.2/11.2", source=2, note=NO_SCRIPT),
+            Row("MOON", "--method moon", "26.8/51.1 4.8/14.5 20.9/22.5", note=MOON),
+            Row("SCAFFOLD", "--method scaffold", "26.0/50.5 5.3/15.8 22.9/26.0", note=SCAFFOLD),
+            Row("FedPav", "--method fedpav-authors", "25.4/49.4 5.2/15.5 22.5/24.3"),
+            Row("FedReID", "--method fedreid", "30.1/53.7 4.5/13.7 26.4/26.5", note=FEDREID),
+            Row("MixStyle", "--method mixstyle", "31.2/53.5 5.5/16.0 28.6/31.5", note=NO_SCRIPT),
+            Row("CrossStyle", "--method crossstyle", "32.5/59.6 4.6/14.0 27.8/28.0", note=NO_SCRIPT),
+            Row("SNR", "--method snr", "32.7/59.4 5.1/15.3 28.5/30.0", note=SNR),
+            Row("DACS", "--method dacs-authors", "36.3/61.2 10.4/27.5 30.7/34.1"),
+            Row("SNR+DACS", "--method dacs+snr", "37.7/65.9 11.6/29.4 33.6/37.5", note=SNR_DACS),
+            Row("Joint", "--method joint", "32.2/58.6 5.6/16.3 29.5/29.0", note=JOINT),
+            Row("FedPav (ViT)", "--method fedpav-authors --backbone vit", "37.4/62.6 14.6/33.7 23.7/25.0"),
+            Row("CrossStyle (ViT)", "--method crossstyle --backbone vit", "41.4/65.8 17.9/40.8 31.0/38.4", note=VIT),
+            Row("DACS (ViT)", "--method dacs-authors --backbone vit", "45.4/70.7 20.3/44.2 36.6/42.1"),
         ],
     ),
     "dacs-table2": Grid(
         ABLATED,
         [
             BASELINE,
-            Row("RS", "--method dacs --random-style", "25.1/50.6 20.4/22.8"),
-            Row("DC", "--method dacs --lambda-au 0", "31.9/57.1 29.1/30.0"),
-            Row("AC", "--method dacs --lambda-div 0", "34.5/59.7 27.3/28.0"),
+            ablation("RS", "--random-style", "25.1/50.6 20.4/22.8"),
+            Row("DC", "--method dacs-authors --lambda-au 0", "31.9/57.1 29.1/30.0"),
+            ablation("AC", "--lambda-div 0", "34.5/59.7 27.3/28.0"),
             COMPLETE,
         ],
     ),
@@ -72,12 +106,20 @@ GRIDS = {
         ABLATED,
         [
             BASELINE,
-            Row("JSD", "--method dacs --distance jsd", "34.2/58.8 29.1/32.8"),
-            Row("KL", "--method dacs --distance kl", "33.6/56.8 28.0/30.4"),
-            Row("Channel level", "--method dacs --stm-level channel", "30.0/55.4 25.1/25.5"),
-            Row("H(f_G(x)) < H(f_G(x'))", "--method dacs --au-terms first", "33.3/58.4 27.0/29.2"),
-            Row("H(f_G(x')) < H(f_L(x'))", "--method dacs --au-terms second", "34.6/59.0 26.7/28.6"),
+            ablation("JSD", "--distance jsd", "34.2/58.8 29.1/32.8"),
+            ablation("KL", "--distance kl", "33.6/56.8 28.0/30.4"),
+            ablation("Channel level", "--stm-level channel", "30.0/55.4 25.1/25.5"),
+            ablation("H(f_G(x)) < H(f_G(x'))", "--au-terms first", "33.3/58.4 27.0/29.2"),
+            ablation("H(f_G(x')) < H(f_L(x'))", "--au-terms second", "34.6/59.0 26.7/28.6"),
             COMPLETE,
+        ],
+    ),
+    "dacs-two-sources": Grid(  # Table 1 of the supplement, less its columns of three sources
+        [column("MS C3", "M"), column("MS C2", "M"), column("MS M", "C3"), column("MS C2", "C3")],
+        [
+            Row("FedPav", "--method fedpav-authors", "24.8/48.6 25.8/50.4 19.9/18.5 21.4/24.5"),
+            Row("SNR", "--method snr", "29.1/54.0 29.8/54.8 20.4/21.0 26.1/26.5", note=SNR),
+            Row("DACS", "--method dacs-authors", "31.8/56.6 32.0/57.1 23.8/25.4 27.9/30.5"),
         ],
     ),
     "stablefdg-pacs": leave_one_out(
