@@ -1,5 +1,6 @@
 """Speed and memory on any device, on random data. Each measurement runs in a process of its own.
 
+  python bench.py --verify               check this device against float64 on the CPU, in a few minutes
   python bench.py                        the paper's size: ResNet-50, 256x128, batch 64
   python bench.py --small --threads 1
   python bench.py --only steps --batch-size 16 --methods dacs eager-dacs
@@ -7,7 +8,9 @@
 Any other flag is one of run.py's, such as --backbone, --size, --task, --device, --precision or --compile.
 """
 
+import contextlib
 import copy
+import io
 import multiprocessing
 import sys
 import tempfile
@@ -15,6 +18,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from statistics import median
@@ -26,18 +30,21 @@ from PIL import Image
 from torch import Tensor
 
 import run
-from dacs import DACS
+import verify
+from checkpoint import RunFolder
+from dacs import DACS, Freezer
 from data import Site
-from devices import fast_step, peak_memory_gb, pick_device
+from devices import fast_step, peak_memory_gb, pick_device, precision_of
 from errors import Parser, UserError
 from evaluate import cmc_map
-from experiment import new_client, starting_extractor
-from federated import Client, State, Turn
+from experiment import Record, journal
+from federated import Client, Federation, LoaderSite, State, Turn
 from images import Images
 from losses import authenticity_loss, diversity_loss, entropy
-from methods import find_method
+from methods import find_method, own_flags
+from networks import new_client, starting_extractor
 from progress import say
-from reid_model import Extractor
+from reid_model import Extractor, place
 from settings import COUNT, Settings, resolve
 from stm import channel_statistics
 from tables import as_markdown
@@ -77,7 +84,8 @@ class BarePasses:
 
     def __init__(self, client: Client, x: Tensor, y: Tensor) -> None:
         self.passes: list[list[tuple[torch.nn.Module, int, bool, bool]]] = []
-        self.x, self.bf16 = x, client.model.extractor.bf16
+        self.x, self.bf16, self.fp16 = x, client.model.extractor.bf16, client.model.extractor.fp16
+        self.weights: dict[torch.nn.Module, list[torch.nn.Parameter]] = {}  # those that a stage trains
         hooks = []
         for stages in (module.stages for module in client.modules() if isinstance(module, Extractor)):
             hooks.append(stages[0].register_forward_pre_hook(lambda *_: self.passes.append([])))  # type: ignore[index, union-attr]
@@ -85,24 +93,28 @@ class BarePasses:
         client.step(x, y)
         for hook in hooks:
             hook.remove()
+        self.frozen = {stage: Freezer(stage) for calls in self.passes for stage, *_ in calls}
 
     def record(self, stage: torch.nn.Module, inputs: tuple[Tensor]) -> None:
         self.passes[-1].append((stage, len(inputs[0]), stage.training, inputs[0].requires_grad))
+        if stage.training:
+            self.weights[stage] = [weight for weight in stage.parameters() if weight.requires_grad]
 
     def __call__(self) -> None:
         for calls in self.passes:
-            _, _, training, from_stm = calls[0]
+            (*_, from_stm), (_, _, training, _) = calls[0], calls[-1]
             x = maps = self.x.detach().requires_grad_(from_stm)
-            with torch.autocast(x.device.type, torch.bfloat16, self.bf16):
-                for stage, batch, *_ in calls:
-                    maps = stage.train(training).requires_grad_(training)(
-                        maps if batch == len(maps) else torch.cat([maps, maps[: batch - len(maps)]])
-                    )
+            with contextlib.ExitStack() as stack:
+                half = torch.float16 if self.fp16 else torch.bfloat16
+                stack.enter_context(torch.autocast(x.device.type, half, self.bf16 or self.fp16))
+                for stage, batch, its_training, _ in calls:
+                    stack.enter_context(contextlib.nullcontext() if its_training else self.frozen[stage])
+                    maps = stage(maps if batch == len(maps) else torch.cat([maps, maps[: batch - len(maps)]]))
             gradient = maps.detach()
             if from_stm:  # DACS takes an entropy back to x'
                 torch.autograd.grad(maps, x, gradient, retain_graph=training)
             if training:
-                weights = [weight for stage, *_ in calls for weight in stage.parameters()]
+                weights = [weight for stage, *_ in calls for weight in self.weights.get(stage, ())]
                 torch.autograd.grad(maps, weights + [x] * from_stm, gradient)
 
 
@@ -144,6 +156,40 @@ def time_step(s: Settings, repeats: int) -> list[str]:
 
 def gigabytes(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
+
+
+def time_turns(s: Settings, repeats: int) -> list[str]:
+    """What three DACS clients cost the host besides their steps, which are replaced by a wait for the disk."""
+    device, s = pick_device(s), replace(s, clients=3, per_round=3, rounds=repeats + 1)
+    start, turns, saves = place(starting_extractor(DACS, s), device), [], []
+    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.zeros(1), torch.zeros(1)))
+    sites: dict[int, Any] = {i: LoaderSite(str(i), data, 751) for i in range(3)}
+
+    def client_at(site: Any, turn: Turn) -> Any:
+        return new_client(DACS, start, site.classes, s, turn, device)
+
+    with tempfile.TemporaryDirectory() as out:
+        folder, waits = RunFolder(out), []
+
+        def wait(x: Tensor, y: Tensor) -> State:
+            waits.append(seconds(folder.writer.flush, device))
+            return {}
+
+        federation = Federation(s, sites, client_at, folder.shelf, stepper=lambda client: wait)
+        with (
+            journal(federation, folder, Record({}, {}, {}, 1)) as after_round,
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            for round in range(s.rounds):
+                turns.append((seconds(partial(federation.run_round, round), device) - sum(waits[-3:])) / 3)
+                folder.writer.flush()
+                saves.append(seconds(partial(after_round, {}), device))
+    client = client_at(sites[0], Turn())
+    client.begin({})
+    switch = median(
+        seconds(lambda: [client.frozen_local.switch(i % 2 > 0) for i in range(200)], device) for _ in range(5)
+    )
+    return [f"{10 * switch:.3f}", f"{1000 * median(turns[1:]):.0f}", f"{1000 * median(saves[1:]):.0f}"]
 
 
 def time_input(s: Settings, repeats: int) -> list[str]:
@@ -198,8 +244,50 @@ def alone(job: Callable[..., list[str]], *arguments: Any) -> list[str]:
         return pool.submit(job, *arguments).result()
 
 
+def run_checks(device: torch.device, precision: str) -> bool:
+    """Print each check as it ends. A mode that this machine cannot compile is reported, and is no mismatch."""
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    cases = [case for case in verify.cases(device) if precision in ("auto", case[1])]
+    jobs = [partial(verify.check_step, method, str(device), kind, mode) for method, kind, mode in cases]
+    print(
+        "| Check | Error of the losses (limit) | Of the update (limit) | Seconds | |\n| --- | ---: | ---: | ---: | --- |"
+    )
+    passed, no_compiler = True, ""
+    for job in [partial(verify.check_scoring, str(device)), *jobs]:
+        if no_compiler and "compiled" in job.args[-1]:
+            continue
+        started = time.perf_counter()
+        try:
+            check = job()
+        except BackendCompilerFailed as error:
+            no_compiler = str(error).strip().partition("\n")[0]
+            continue
+        errors = " | ".join(f"{error:.0e} ({limit:g})" for error, limit in zip(check.errors, check.limits, strict=True))
+        verdict = "ok" if check.passed else "MISMATCH"
+        print(f"| {check.what} | {errors} | {time.perf_counter() - started:.1f} | {verdict} |", flush=True)
+        passed &= check.passed
+    print(f"\n--compile does not work here, so it was not checked: {no_compiler}\n" if no_compiler else "")
+    return passed
+
+
+def expected_length(s: Settings, device: torch.device, repeats: int) -> str:
+    """Without a GPU, a batch of 8 is timed and scaled up."""
+    timed = s if device.type == "cuda" else replace(s, batch_size=min(s.batch_size, 2 * s.instances))
+    _, milliseconds, _, memory = alone(time_step, timed, repeats if device.type == "cuda" else 1)
+    steps = 3 * s.rounds * s.steps(0)
+    minutes = float(milliseconds.split()[0]) * s.batch_size / timed.batch_size * steps / 60_000
+    length = f"{minutes:.0f} minutes" if minutes < 180 else f"{minutes / 60:.0f} hours"
+    return (
+        f"A DACS step on {timed.batch_size} images takes {milliseconds} ms and {memory} GB in {precision_of(s, device)}. "
+        f"The {steps:,} steps of a run with three sources should take about {length}."
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser, parts = Parser(description=__doc__), ["steps", "input", "scoring"]
+    """Exit status: 0, 1 if --verify found a mismatch, 2 for a mistake."""
+    parser, parts = Parser(description=__doc__), ["steps", "turns", "input", "scoring"]
+    parser.add_argument("--verify", action="store_true", help="compare steps and scores with float64, and time a step")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="(default: all)")
     parser.add_argument(
         "--methods",
@@ -215,7 +303,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def settings(method: str) -> Settings:
         given = {"sources": ["random"], "weights": "none", "method": method} | run.given_flags(flags)
-        return resolve(given, flags.preset, method_defaults=find_method(method.removeprefix("eager-")).defaults)
+        kind = find_method(method.removeprefix("eager-"))
+        return resolve(given, flags.preset, method_defaults=kind.defaults, own_flags=own_flags(kind))
 
     try:
         s = settings("fedpav")
@@ -226,9 +315,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             else f"{device}, {torch.get_num_threads()} threads"
         )
         print(f"{s.backbone}, {s.size[0]}x{s.size[1]}, batch {s.batch_size}; {name}; torch {torch.__version__}\n")
+        if args.verify:
+            passed = run_checks(device, s.precision)
+            print(expected_length(settings("dacs"), device, args.repeats))
+            print(
+                f"{name} agrees with float64." if passed else f"MISMATCH: do not train on {name} in the modes marked."
+            )
+            return 0 if passed else 1
         if "steps" in args.only:
             rows = [alone(time_step, each, args.repeats) for each in list(map(settings, args.methods))]
             print(as_markdown([["Method", "Step, ms", "Times its bare passes", "Peak memory, GB"], *rows]))
+        if "turns" in args.only:
+            header = ["Switching f_L's mode, ms a step", "Building and shelving, ms a turn", "Saving, ms a round"]
+            print(as_markdown([header, alone(time_turns, settings("dacs"), args.repeats)]))
         if "input" in args.only:
             header = ["Images/s decoded", "Images/s to the device, cached", "Images/s, streamed"]
             print(as_markdown([header, alone(time_input, s, args.repeats)]))

@@ -103,7 +103,7 @@ class DACS(Client):
         super().begin(received)
         if self.local is not None:
             self.local_optimizer = self.sgd(self.local.parameters())
-            self.frozen_local = Freezer(self.local)
+            self.frozen_local = Freezer(self.local.train())
 
     def stm_state(self) -> Tensor:
         return torch.stack([self.stm.mu_hat, self.stm.sigma_hat]).detach()  # [2, C, H, W]
@@ -118,7 +118,7 @@ class Freezer:
     a ResNet-50 four times a step costs as much as launching a hundred kernels."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.layers = [vars(layer) for layer in module.train().modules() if layer.training]
+        self.layers = [vars(layer) for layer in module.modules() if layer.training]
         self.weights = [weight for weight in module.parameters() if weight.requires_grad]
 
     def switch(self, training: bool) -> None:

@@ -209,7 +209,7 @@ def add_own_flags(parser: argparse.ArgumentParser, flags: Mapping[str, Mapping[s
     """A method's `flags`. One without a `type` takes its default's."""
     group = parser.add_argument_group("the method's own")
     for name, keywords in flags.items():
-        options, default = dict(keywords, default=argparse.SUPPRESS), keywords.get("default")
+        options, default = dict[str, Any](keywords, default=argparse.SUPPRESS), keywords.get("default")
         options["help"] = f"{options.get('help', '')} (default: {default})".replace("%", "%%")
         if isinstance(default, bool):
             options["action"] = argparse.BooleanOptionalAction
