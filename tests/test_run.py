@@ -28,7 +28,8 @@ def test_a_run_its_files_and_its_saved_model(reid, data, tmp_path, out, capsys):
     assert [line["round"] for line in metrics(out)] == [1, 2] and metrics(out)[1]["stm_moved"] > 0
     assert all(torch.load(out / name, weights_only=True)["version"] == 2 for name in ("model.pt", "checkpoint.pt"))
 
-    assert main("--evaluate", out / "model.pt", "--target", data / "t", "--out", tmp_path / "again") == 0
+    again = ["--target", data / "t", "--device", "cpu", "--out", tmp_path / "again"]  # a GPU would score in TF32
+    assert main("--evaluate", out / "model.pt", again) == 0
     assert result(tmp_path / "again")["mAP"] == found["mAP"]
     assert [path.name for path in (tmp_path / "again").iterdir()] == ["result.json"]
 
