@@ -1,17 +1,13 @@
-"""Autocast and torch.compile on the CPU; CUDA where there is one."""
+"""Autocast and torch.compile on the CPU. test_cuda.py has what needs a GPU."""
 
 import functools
 
 import pytest
 import torch
-from helpers import batch, client_of, main, result
+from helpers import batch, client_of
 from torch.testing import assert_close
 
 import devices
-from evaluate import cmc_map
-from methods import METHODS
-
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.mark.parametrize("method", ["dacs+stablefdg", "dacs+snr"])
@@ -38,32 +34,3 @@ def test_a_compiled_step_equals_the_eager_one(monkeypatch):
         assert_close(compiled.state_dict(), eager.state_dict())
         counts.append(len(graphs))
     assert counts[0] == counts[1] > 0  # the next client compiles nothing anew
-
-
-@cuda
-@pytest.mark.parametrize("method", METHODS)
-def test_every_method_on_cuda(method, reid, out):
-    assert main(reid, "--method", method, "--device", "cuda", "--out", out) == 0
-    assert main(reid, "--method", method, "--device", "cuda", "--out", out, "--rounds", 3, "--resume") == 0
-    assert result(out)["device"] == "cuda:0"
-
-
-@cuda
-def test_a_cuda_graph_replays_the_eager_step():
-    eager, graphed = (client_of("dacs", torch.float64, device="cuda", precision="fp32") for _ in range(2))
-    step = devices.GraphedStep(graphed.step)
-    for _ in range(6):
-        x, y = torch.randn(8, 3, 16, 16, device="cuda", dtype=torch.float64), batch()[1].cuda()
-        assert_close(step(x, y), eager.step(x, y))
-    assert_close(graphed.state_dict(), eager.state_dict())
-
-
-@cuda
-def test_compile_on_cuda(reid, out):
-    assert main(reid, "--device", "cuda", "--compile", "--iters", 6, "--out", out) == 0
-
-
-@cuda
-def test_scoring_on_cuda():
-    arguments = torch.randn(50, 8), torch.randn(200, 8), *(torch.randint(k, (n,)) for k in (9, 3) for n in (50, 200))
-    assert cmc_map(*(each.cuda() for each in arguments)).mAP == pytest.approx(cmc_map(*arguments).mAP)
