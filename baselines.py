@@ -33,7 +33,7 @@ class Single(Joint):
 
 
 def shared_parameters(client: Client) -> list[nn.Parameter]:
-    return [parameter for key, parameter in client.model.named_parameters("model") if client.uploads(key)]
+    return [w for key, w in client.model.named_parameters("model") if client.uploads(key) and w.requires_grad]
 
 
 def gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
@@ -243,7 +243,8 @@ class FedSR(Client):
         return self.parameters()
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        mu = self.model.extractor(x)
+        output = self.predict(x, y)
+        mu, y = output.features, y if output.labels is None else output.labels
         sigma = F.softplus(self.sigma(mu)) + 1e-6
         z = mu + sigma * torch.randn_like(mu)
         r_mu, r_sigma = self.r_mu.index_select(0, y), F.softplus(self.r_sigma.index_select(0, y))
