@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 State = dict[str, Tensor]
 Step = Callable[[Tensor, Tensor], State]
-START, DRAW, SHARE, TRAIN = range(4)  # the purposes of random streams
+START, DRAW, SHARE, TRAIN, SERVE = range(5)  # the purposes of random streams
 
 
 @dataclass(frozen=True)
@@ -328,6 +328,7 @@ class Federation:
         for i in sorted(weights.keys() & self.sites):
             upload, losses[self.sites[i].name] = self.local_train(i, round, messages.get(i, {}))  # 1: train
             self.link.upload(self.server, i, upload, weights)  # 2: upload
+        stream(self.settings.seed, round, 0, SERVE)
         average = self.link.aggregate(self.server, self.state, weights)  # 3: average
         self.state = self.state | average  # 4: redistribute; `client` starts every turn from this
         return self.link.merge(losses)
@@ -349,6 +350,8 @@ class Federation:
         with torch.no_grad():
             means = {name: value / steps for name, value in sums.items()} | client.finish()
         state = client.state_dict()
+        if lost := [key for key in state.keys() ^ keys if key.startswith("model.extractor.")]:
+            raise ValueError(f"the model's layers changed during a turn, at {min(lost)}. Change them in `network`.")
         upload = {key: state[key] for key in keys if client.uploads(key)}
         for what, values in (("loss", means), ("upload", upload)):
             if name := first_non_finite(values):
