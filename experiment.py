@@ -1,6 +1,7 @@
 """What hangs on the loop of rounds (saving, resuming, progress, scores); and scoring a file, and checking data."""
 
 import contextlib
+import copy
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -147,7 +148,7 @@ def journal(
             for name, score in record.metrics[-1].get("scores", {}).items():
                 say(f"  {name}: {describe(score)}")
             if on_round:
-                on_round(asdict(record)["metrics"][-1])  # a copy
+                on_round(copy.deepcopy(record.metrics[-1]))
         started = time.monotonic()
 
     if link.rank == 0:

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import importlib.util
 import inspect
 import runpy
 import sys
@@ -15,7 +16,7 @@ import authors
 import baselines
 from dacs import DACS
 from errors import UserError
-from federated import Client
+from federated import Client, Server
 from recipe import FedStyle
 from settings import GROUP_OF, as_flag
 from stablefdg import StableFDG
@@ -56,6 +57,7 @@ METHODS: dict[str, type[Client]] = {
     "feddg": baselines.FedDG,
     "fedsr": baselines.FedSR,
 }
+ADDED_TO_PATH: set[str] = set()  # the folders of method files
 
 
 def file_of(name: str) -> tuple[Path, str] | None:
@@ -64,16 +66,24 @@ def file_of(name: str) -> tuple[Path, str] | None:
     return (Path(file).expanduser(), chosen) if file.endswith(".py") else None
 
 
+def imports_of(file: Path) -> list[str]:
+    """The top-level names that a Python file imports, anywhere in it."""
+    names = []
+    for node in ast.walk(ast.parse(file.read_bytes(), file)):
+        names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        names += [node.module] if isinstance(node, ast.ImportFrom) and node.module and not node.level else []
+    return [name.partition(".")[0] for name in names]
+
+
 def files_beside(file: Path, skipped: Container[str] = ()) -> list[Path]:
     """A Python file, and those that it imports from its own folder, directly or not."""
     files = [file.resolve()]
     for path in files:  # the list grows on the way
-        for node in ast.walk(ast.parse(path.read_bytes(), path)):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) and node.module and not node.level else []
-            for top in (top for name in names if (top := name.partition(".")[0]) not in skipped):
-                found = [*files[0].parent.glob(f"{top}.py"), *sorted((files[0].parent / top).rglob("*.py"))]
-                files += [other for other in found if other not in files]
+        for name in (name for name in imports_of(path) if name not in skipped):
+            package = files[0].parent / name
+            found = [*package.parent.glob(f"{name}.py")]
+            found += sorted(package.rglob("*.py")) if any(package.glob("*.py")) else []  # data/ is not walked
+            files += [other for other in found if other not in files]
     return files
 
 
@@ -86,20 +96,50 @@ def is_ours(module: str) -> bool:
     return module.partition(".")[0] in our_modules()
 
 
+def alias(name: str) -> bool:
+    """When installed, make `import federated` give `fedstyle.federated`, unless another module has that name."""
+    if not __package__ or name in sys.modules or not Path(__file__).with_name(f"{name}.py").exists():
+        return False
+    spec = importlib.util.find_spec(name)
+    if spec and (spec.origin or any(any(Path(at).glob("*.py")) for at in spec.submodule_search_locations or ())):
+        return False  # a folder with no code, such as data/, does not count
+    sys.modules[name] = importlib.import_module(f"{__package__}.{name}")
+    return True
+
+
+def prepare_imports(file: Path) -> None:
+    """Let a method's file import the files beside it, as they are now, and fedstyle's modules by their flat names."""
+    files = files_beside(file, our_modules())
+    folder = files[0].parent
+    sys.path[:] = [entry for entry in sys.path if entry not in ADDED_TO_PATH]  # two methods may each have a utils.py
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        ADDED_TO_PATH.add(str(folder))
+    for path in files[1:]:
+        sys.modules.pop(".".join(path.relative_to(folder).with_suffix("").parts).removesuffix(".__init__"), None)
+    importlib.invalidate_caches()
+    for name in {name for path in files for name in imports_of(path)}:  # a function may import only when it is called
+        alias(name)
+
+
 def load_method(file: Path, chosen: str) -> type[Client]:
     if not file.is_file():
         raise UserError(f"--method {file}: no such file")
-    folder = str(file.resolve().parent)
-    if folder not in sys.path:
-        sys.path.append(folder)
-    for path in files_beside(file, our_modules())[1:]:  # they may have been edited since they were last imported
-        sys.modules.pop(".".join(path.relative_to(folder).with_suffix("").parts).removesuffix(".__init__"), None)
     try:
+        prepare_imports(file)
         defined = runpy.run_path(str(file), run_name="own_method")
+    except SyntaxError as error:
+        raise UserError(f"--method {file}: {error.filename}, line {error.lineno}: {error.msg}") from error
+    except PermissionError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}. Change its permissions.") from error
     except ImportError as error:
-        cure = f" fedstyle's own {error.name}.py comes first, so rename yours." if is_ours(error.name or "") else ""
+        if alias(error.name or ""):
+            return load_method(file, chosen)
+        cure = ""
+        if not __package__ and is_ours(error.name or "") and file.with_name(f"{error.name}.py").exists():
+            cure = f" fedstyle's own {error.name}.py comes first, so rename yours."
         if __package__ and Path(__file__).with_name(f"{error.name}.py").exists():
-            cure = f" With fedstyle installed, that is fedstyle.{error.name}."
+            cure = f" For fedstyle's module of that name, import fedstyle.{error.name}."
         raise UserError(f"--method {file}: {error}.{cure}") from error
     clients = {name: c for name, c in defined.items() if isinstance(c, type) and issubclass(c, Client)}
     own = list(dict.fromkeys(c for c in clients.values() if c.__module__ == "own_method"))
@@ -143,6 +183,17 @@ def own_flags(method: type[Client]) -> dict[str, dict[str, Any]]:
     return flags
 
 
+def code_of(cls: type) -> list[str]:
+    """The functions and plain constants of a user's client or server. A notebook keeps no source of a whole class."""
+    texts = []
+    for name, value in vars(cls).items() if issubclass(cls, Client | Server) and not is_ours(cls.__module__) else ():
+        if inspect.isfunction(function := inspect.unwrap(getattr(value, "fget", value))):  # fget is a property's
+            texts.append(inspect.getsource(function))
+        elif isinstance(value, int | float | str) and not name.startswith("__"):
+            texts.append(f"{name} = {value!r}")
+    return texts
+
+
 def method_checksum(name: str | type[Client]) -> int | None:
     """Of the code of a user's method, whatever its line ends. None for fedstyle's, or where Python kept no source."""
     if isinstance(name, str):
@@ -151,11 +202,8 @@ def method_checksum(name: str | type[Client]) -> int | None:
         find_method(name)  # to say so if it is missing
         texts = [found[1].encode(), *(file.read_bytes() for file in files_beside(found[0], our_modules()))]
     else:
-        functions = [
-            f for c in name.__mro__ if issubclass(c, Client) and not is_ours(c.__module__) for f in vars(c).values()
-        ]
         try:
-            texts = [inspect.getsource(f).encode() for f in map(inspect.unwrap, functions) if inspect.isfunction(f)]
+            texts = [text.encode() for c in (*name.__mro__, *name.server_class.__mro__) for text in code_of(c)]
         except OSError:
             return None
     return zlib.crc32(b"\0".join(texts).replace(b"\r\n", b"\n")) if texts else None

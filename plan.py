@@ -25,6 +25,7 @@ from settings import GROUP_OF, METHOD_GROUPS, Settings, as_flag, resolve
 from settings import differences as differences
 
 DIGIT_DOMAINS = {"mnist", "mnistm", "svhn", "syn"}
+PLAIN = (bool, int, float, str, type(None))
 
 
 @dataclass
@@ -114,6 +115,17 @@ def check_method_fits(method: type[Client], s: Settings) -> None:
         raise UserError("--method fedbn needs BatchNorm layers, and convnet has none. Use --backbone tiny.")
 
 
+def check_storable(s: Settings) -> None:
+    """A method's own flag that result.json can't hold would otherwise end the run after its last round."""
+    for name, value in vars(s).items():
+        items = value if isinstance(value, tuple) else [value]
+        if name not in GROUP_OF and not all(type(item) in PLAIN for item in items):
+            raise UserError(
+                f"{as_flag(name)} is {value!r}, which cannot be saved with the run. Make the flag a number, text, a "
+                "switch or a list of those, and convert it where it is used."
+            )
+
+
 def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Mapping[str, Path]) -> Plan:
     """`places` gives the folders of names that are not looked up. `given["method"]` may be a class."""
     with together(link):
@@ -146,6 +158,7 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
         found = {"sources": names, "task": domains[0].task, "method": name}
         s = resolve(given | found, preset, digits, method.defaults, own_flags(method))
         check_method_fits(method, s)
+        check_storable(s)
     check_agreement(link, domains, s, checksum)
     for key in given if name in METHODS and link.rank == 0 else ():
         if GROUP_OF.get(key) in METHOD_GROUPS and GROUP_OF[key] not in re.split("[+-]", name):
