@@ -1,39 +1,26 @@
 """Runs survive: kills, signals, full disks, bad files and bad numbers."""
 
 import errno
-import gc
 import io
 import os
 import pickle
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import time
+import weakref
 
 import pytest
 import torch
-from helpers import (
-    ONE_THREAD,
-    ROOT,
-    main,
-    market,
-    metrics,
-    picture,
-    refused,
-    same_state,
-    start,
-    wait_for_round,
-    weights,
-)
+from helpers import ROOT, main, market, metrics, picture, refused, result, same_state, wait_for_round, weights
+from processes import Python, posix
 
 import checkpoint
 import federated
-from reid_model import Extractor
+from reid_model import Extractor, load_model
 
-ROUNDS = ["--rounds", 12]
-posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+ROUNDS = ["--rounds", 12, "--iters", 1]
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +35,11 @@ def assert_same_run(out, whole):
 
 
 def test_killed_again_and_again(reid, whole, out, capsys):
-    for round, delay in ((0, 0), (3, 0.03), (6, 0.07)):
-        process = start(reid, ROUNDS, "--out", out, "--resume")
+    for round, delay in ((0, 0), (3, 0.02), (6, 0.04)):
+        process = Python(ROOT / "run.py", reid, ROUNDS, "--out", out, "--resume")
         wait_for_round(out, round, process)
         time.sleep(delay)
         process.kill()
-        process.communicate()
         assert not (out / "result.json").exists()
     assert main("--resume", "--out", out) == 0  # with no other flags
     assert_same_run(out, whole)
@@ -63,8 +49,15 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("moment", range(1, 9))
-def test_death_before_each_file_lands(moment, reid, tmp_path, out, monkeypatch):
+@pytest.fixture(scope="module")
+def short(reid, tmp_path_factory):
+    out = tmp_path_factory.mktemp("short")
+    assert main(reid, "--iters", 1, "--out", out) == 0
+    return out
+
+
+@pytest.mark.parametrize("moment", range(1, 13))  # two files at the start, four a round, and two at the end
+def test_death_before_each_file_lands(moment, reid, short, out, monkeypatch):
     replace, calls = os.replace, []
 
     def die(source, destination):
@@ -73,27 +66,28 @@ def test_death_before_each_file_lands(moment, reid, tmp_path, out, monkeypatch):
             raise Killed
         replace(source, destination)
 
-    assert main(reid, "--out", tmp_path / "whole") == 0
     monkeypatch.setattr(os, "replace", die)
     with pytest.raises(Killed):
-        main(reid, "--out", out)
-    assert main(reid, "--out", out, "--resume") == 0
-    assert_same_run(out, tmp_path / "whole")
+        main(reid, "--iters", 1, "--out", out)
+    assert main(reid, "--iters", 1, "--out", out, "--resume") == 0
+    assert_same_run(out, short)
+    assert len(list((out / "clients").iterdir())) == 2
 
 
 @posix
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_prints_a_command_that_resumes(number, reid, whole, tmp_path, capsys):
     out = tmp_path / "runs/dacs-t-seed1"
-    process = start(reid, ROUNDS, cwd=tmp_path)
+    process = Python(ROOT / "run.py", reid, ROUNDS, cwd=tmp_path)
     wait_for_round(out, 1, process)
     process.send_signal(signal.SIGSTOP)
     assert "another run is using" in refused(capsys, reid, ROUNDS, "--out", out, "--resume")
     process.send_signal(number)
     process.send_signal(signal.SIGCONT)
     error = process.communicate()[1]
-    assert process.returncode == 128 + number and "Traceback" not in error
-    subprocess.run(shlex.split(error.splitlines()[-1]), cwd=tmp_path, env=ONE_THREAD, check=True, capture_output=True)
+    assert process.poll() == 128 + number and "Traceback" not in error
+    python, *command = shlex.split(error.splitlines()[-1])
+    assert python == sys.executable and "mAP" in Python(command, cwd=tmp_path).output()
     assert_same_run(out, whole)
 
 
@@ -114,21 +108,35 @@ def test_an_interrupt_inside_any_save_is_still_an_interrupt(write, reid, out, mo
 
 
 @posix
-@pytest.mark.parametrize("limit", [300_000, 2_000_000])  # a client's state does not fit; the checkpoint does not
-def test_a_full_disk_leaves_the_last_checkpoint_whole(limit, reid, whole, out, capsys):
+def test_a_full_disk_leaves_the_last_checkpoint_whole(reid, short, whole, out, capsys):
     import resource
 
-    assert main(reid, "--out", out) == 0
+    shutil.copytree(short, out)
     before, limits = (out / "checkpoint.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
     try:
         message = refused(capsys, reid, ROUNDS, "--out", out, "--resume")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Free some space" in message and (out / "checkpoint.pt").read_bytes() == before
-    assert not list(out.glob("*partial"))
+    assert not list(out.rglob("*partial")) and same_state(weights(out), weights(short))
     assert main(reid, ROUNDS, "--out", out, "--resume") == 0
     assert_same_run(out, whole)
+
+
+@pytest.mark.parametrize("name", ["clients", "checkpoint.pt", "metrics.jsonl", "model.pt", "result.json"])
+def test_a_disk_that_fills_at_any_file_keeps_a_model_and_resumes(name, short, out, capsys, monkeypatch):
+    def full(source, destination):
+        if name in destination.parts[-2:]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        replace(source, destination)
+
+    replace, further = os.replace, ["--resume", "--out", shutil.copytree(short, out), "--rounds", 3]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", full)
+        assert "Free some space" in refused(capsys, further)
+    assert result(out)["round"] == 2 and load_model(out / "model.pt").round == (3 if name == "result.json" else 2)
+    assert main(further) == 0 and result(out)["round"] == len(metrics(out)) == 3
 
 
 def test_output_folders_that_will_not_do(reid, whole, tmp_path, capsys, monkeypatch):
@@ -150,7 +158,7 @@ def test_output_folders_that_will_not_do(reid, whole, tmp_path, capsys, monkeypa
     [
         ("--lr 0.1", "--lr was 0.05 and is 0.1"),
         ("--method fedpav", "--method was dacs and is fedpav"),
-        ("--rounds 5", "--rounds was 12 and is 5"),
+        ("--rounds 5", "Give --rounds 12 or more"),
         ("--sources b a", "source 1 has changed"),
         ("--target c", "target has changed"),
     ],
@@ -204,6 +212,8 @@ class Payload:
 @pytest.mark.parametrize("name", ["model.pt", "checkpoint.pt"])
 @pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "foreign", "swapped", "newer", "code", "pickle"])
 def test_bad_saved_files(damage, name, reid, data, whole, out, capsys):
+    if (damage, name) == ("swapped", "model.pt"):  # a checkpoint can be scored, but a client's state can't
+        damage = "client"
     shutil.copytree(whole, out)
     path, raw = out / name, (out / name).read_bytes()
     other = (out / ("model.pt" if name == "checkpoint.pt" else "checkpoint.pt")).read_bytes()
@@ -212,7 +222,8 @@ def test_bad_saved_files(damage, name, reid, data, whole, out, capsys):
     as_bytes = dict(
         empty=b"", truncated=raw[:middle], flipped=flipped, swapped=other, pickle=pickle.dumps(Payload(out / "ran"))
     )
-    as_objects = dict(foreign={"w": torch.ones(1)}, newer=torch.load(path) | {"version": 2}, code=Payload(out / "ran"))
+    as_objects = dict(foreign={"w": torch.ones(1)}, newer=torch.load(path) | {"version": 3}, code=Payload(out / "ran"))
+    as_bytes["client"] = next((out / "clients").iterdir()).read_bytes()
     if damage in as_bytes:
         path.write_bytes(as_bytes[damage])
     else:
@@ -227,18 +238,24 @@ def test_bad_saved_files(damage, name, reid, data, whole, out, capsys):
     assert not (out / "ran").exists()
 
 
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
+def test_a_bad_client_state_is_named(damage, short, out, capsys):
+    path = next((shutil.copytree(short, out) / "clients").iterdir())
+    path.write_bytes(path.read_bytes()[:-100]) if damage == "truncated" else path.unlink()
+    assert str(path) in refused(capsys, "--resume", "--out", out, "--rounds", 3)
+
+
 def test_thirty_clients_are_not_thirty_models(classification, out, monkeypatch):
-    alive, begin = [], federated.Client.begin
+    alive, begin, seen = [], federated.Client.begin, weakref.WeakSet()
 
     def count(client, received):
-        gc.collect()
-        tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
-        alive.append(len({t.data_ptr() for t in tensors if t.shape == (128, 128, 3, 3)}))
+        seen.update(t.untyped_storage() for t in client.state_dict().values() if t.shape == (128, 128, 3, 3))
+        alive.append(len(seen))
         begin(client, received)
 
     monkeypatch.setattr(federated.Client, "begin", count)
-    assert main(classification, "--clients", 12, "--rounds", 1, "--out", out) == 0
-    assert len(alive) == 12 and max(alive[4:]) <= max(alive[:4])
+    assert main(classification, "--clients", 12, "--rounds", 1, "--iters", 1, "--out", out) == 0
+    assert len(alive) == 12 and 2 <= min(alive) <= max(alive) <= 6  # f_G and f_L; one more client's may await the disk
 
 
 def test_nothing_needs_posix_modules_or_fork(reid, out, capsys, monkeypatch):
