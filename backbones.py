@@ -1,9 +1,14 @@
 """Backbones, each as four stages. Inside a stage, layers keep the names that torchvision's weights use."""
 
+import copy
+from collections import OrderedDict
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 VIT_PATCH, VIT_WIDTH = 16, 768
+PLAIN_LAYERS = {"Conv2d", "BatchNorm2d", "ReLU", "MaxPool2d", "Sequential", "BasicBlock", "Bottleneck"}
 
 
 class Stage(nn.ModuleDict):
@@ -16,6 +21,31 @@ class Stage(nn.ModuleDict):
         for layer in self.values():
             x = layer(x)
         return x
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stage":
+        return copy_layer(self, memo)
+
+
+def copy_layer(layer: Any, memo: dict[int, Any]) -> Any:
+    """`copy.deepcopy`, with a short cut through a ResNet's layers. Every turn starts with a copy of the network, and
+    the general way spends most of its time on each layer's dozen empty dicts of hooks."""
+    kind = type(layer)
+    plain = kind.__name__ in PLAIN_LAYERS and kind.__module__.startswith(("torch.nn.", "torchvision."))
+    if id(layer) in memo or not (plain or isinstance(layer, Stage)):
+        return copy.deepcopy(layer, memo)
+    twin = memo[id(layer)] = object.__new__(kind)
+    if kind is nn.BatchNorm2d:
+        memo |= {id(buffer): buffer.clone() for buffer in layer.buffers() if id(buffer) not in memo}
+    state = layer.__getstate__()
+    for name, value in state.items():
+        if name == "_modules":
+            state[name] = {key: copy_layer(child, memo) for key, child in value.items()}
+        elif type(value) in (dict, OrderedDict, set) and not value:
+            state[name] = type(value)()
+        elif type(value) not in (bool, int, float, str, type(None)):
+            state[name] = copy.deepcopy(value, memo)
+    vars(twin).update(state)
+    return twin
 
 
 def resnet(name: str, last_stride: int) -> tuple[list[Stage], list[int]]:
