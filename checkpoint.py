@@ -163,12 +163,14 @@ class Writer:
 class Shelf(MutableMapping[int, State]):
     """The clients' private states, on disk between their turns, so that memory does not grow with their number.
 
-    Each state gets a new file, as the last checkpoint still needs the old one.
+    Each state gets a new file, as the last checkpoint still needs the old one. Three, as many as DACS has clients,
+    also stay in memory, which saves reading them back.
     """
 
     def __init__(self, folder: Path, writer: Writer | None = None) -> None:
         self.folder, self.writer = folder, writer or Writer()
         self.files: dict[int, Path] = {}
+        self.held: dict[Path, State] = {}
         self.newest: tuple[int, Future[None] | None] = (-1, None)  # the one state that may still be unwritten
 
     def __setitem__(self, client: int, state: State) -> None:
@@ -182,8 +184,12 @@ class Shelf(MutableMapping[int, State]):
 
         self.writer.wait(self.newest[1])
         self.files[client], self.newest = path, (client, self.writer.submit(write))
+        self.held = {file: held for file, held in self.held.items() if file in self.files.values()}
+        self.held |= {path: state} if len(self.held) < 3 else {}
 
     def __getitem__(self, client: int) -> State:
+        if self.files[client] in self.held:
+            return dict(self.held[self.files[client]])
         if client == self.newest[0]:
             self.writer.wait(self.newest[1])
         return torch.load(self.files[client], weights_only=True, mmap=True)
