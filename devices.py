@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -19,6 +20,8 @@ from federated import Client, State, Step
 from methods import is_ours
 from progress import say
 from settings import Settings
+
+COMPILED_CLIENTS: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 def listed_gpu() -> str | None:
@@ -150,9 +153,16 @@ def compile_stages(module: nn.Module, backend: str = "inductor") -> None:
 
     torch._dynamo.config.recompile_limit = 64  # all stages share one `forward`, in several modes and batch sizes
     torch._functorch.config.donated_buffer = False  # DACS goes back through f_G(x') twice
-    for stage in module.modules():
-        if isinstance(stage, Stage):
-            stage.compile(backend=backend, dynamic=False)
+    stages = weakref.WeakSet(stage for stage in module.modules() if isinstance(stage, Stage))
+    for stage in stages:
+        stage.compile(backend=backend, dynamic=False)
+    weakref.finalize(module, uncompile, stages)
+
+
+def uncompile(stages: Iterable[Stage]) -> None:
+    """A compiled stage refers to itself, so its weights would outlast their client on the device."""
+    for stage in stages:
+        stage._compiled_call_impl = None
 
 
 class GraphedStep:
@@ -183,7 +193,9 @@ class GraphedStep:
 def fast_step(client: Client) -> Step:
     if not client.settings.compile:
         return client.step
-    gc.collect()  # a compiled stage refers to itself, so earlier clients' models would linger on the device
+    if COMPILED_CLIENTS:  # an earlier one is caught in a cycle. Collecting takes longer than several steps
+        gc.collect()
+    COMPILED_CLIENTS.add(client)
     compile_stages(client)
     return GraphedStep(client.step) if client.fixed_step and next(client.parameters()).is_cuda else client.step
 
