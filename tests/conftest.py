@@ -1,12 +1,27 @@
+import copy
+
 import pytest
 import torch
 from helpers import QUICK, classes, market
+
+from federated import Server
 
 
 @pytest.fixture(autouse=True)
 def one_seeded_thread():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def default_kernels():
+    """Choosing a device changes these for the whole process."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.allow_tf32
+    yield
+    cudnn.benchmark, cudnn.allow_tf32 = before
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(scope="session")
@@ -31,3 +46,19 @@ def classification(data):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """For each round of a run, the uploads that the server received and their shares."""
+    rounds, receive = [], Server.receive
+
+    def spy(server, upload, share):
+        if not server.total:
+            rounds.append(([], []))
+        rounds[-1][0].append(copy.deepcopy(upload))
+        rounds[-1][1].append(share)
+        receive(server, upload, share)
+
+    monkeypatch.setattr(Server, "receive", spy)
+    return rounds
