@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 sys.path.insert(0, str(Path(__file__).parent / "tests"))
 
-from helpers import batch, client_of, same_state
+from helpers import batch, client_of, passes, same_state
 
 import style
 from attention import Highlighter, partners
@@ -157,14 +157,7 @@ def test_the_joint_stage_leaves_the_local_model_untouched():
 
 
 def test_the_step_makes_twelve_passes():
-    client = client_of("dacs")
-    x, y = batch()
-    with torch.profiler.profile(record_shapes=True) as profile:
-        client.step(x, y)
-    last = [event for event in profile.events() if [128, 128, 3, 3] in event.input_shapes]  # the last convolution
-    forward = sum(event.name == "aten::convolution" for event in last)
-    backward = sum(sum(e.concrete_inputs[-1][:2]) for e in last if e.name == "aten::convolution_backward")
-    assert (forward, backward) == (4, 8)
+    assert passes(client_of("dacs"), *batch()) == (4, 8)
 
 
 def test_eq9_weights_by_image_count_and_copies_integers():
@@ -259,6 +252,20 @@ def test_explored_statistics_and_aligned_labels(monkeypatch):
     assert grown_labels.tolist() == [*labels.tolist(), *labels[origin].tolist()]
     assert len(steps(grown, grown_labels, 2)[0]) == 10  # at most once a pass
     assert len(steps(x, labels, 1)[0]) == 10  # and again in the next
+
+
+def test_shifting_and_exploring_each_fire_half_of_the_time_and_apart(monkeypatch):
+    fired, x, labels = [], torch.randn(2, 1, 2, 2), tensor([0, 1])
+    monkeypatch.setattr(style, "shift", lambda styles, summary: fired[-1].add("shift") or styles)
+    monkeypatch.setattr(style, "mix", lambda styles: fired[-1].add(stage) or styles)
+    steps = client_of("stablefdg", received=style.summarise(style.style_of(x))).styles
+    for _ in range(500):
+        fired.append(set())
+        for stage in (1, 2, 3):
+            steps(x, labels, stage)
+    events = [{"shift"}, {1}, {2}, {3}, {"shift", 1}, {1, 2}]
+    rates = [np.mean([event <= each for each in fired]) for event in events]
+    assert rates == pytest.approx([0.5] * 4 + [0.25] * 2, abs=0.07)
 
 
 def test_mixing_is_a_beta_weighted_mean_of_two_styles():

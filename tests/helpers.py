@@ -13,9 +13,9 @@ from PIL import Image
 
 import run
 from checkpoint import load_private
-from experiment import new_client, starting_extractor
 from federated import Turn
 from methods import find_method
+from networks import new_client, starting_extractor
 from settings import resolve
 
 ROOT = Path(__file__).parent.parent
@@ -36,6 +36,15 @@ def client_of(method, dtype=torch.float32, turn=LATER, device="cpu", received=No
 def batch(dtype=torch.float32, size=(16, 16)):
     x = torch.randn(8, 3, *size, generator=torch.Generator().manual_seed(1), dtype=dtype)
     return 2 * x + 1, torch.arange(8) // 4
+
+
+def passes(client, x, y):
+    """How often a step runs the tiny backbone's last convolution forwards, and takes one of its two gradients."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        client.step(x, y)
+    last = [event for event in profile.events() if [128, 128, 3, 3] in event.input_shapes]
+    forward = sum(event.name == "aten::convolution" for event in last)
+    return forward, sum(sum(e.concrete_inputs[-1][:2]) for e in last if e.name == "aten::convolution_backward")
 
 
 def same_state(a, b):

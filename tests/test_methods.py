@@ -35,34 +35,21 @@ def test_every_method_trains_and_resumes_to_the_same_bits(method, task, request,
     assert all(same_state(private(whole, client), private(parts, client)) for client in range(3))
 
 
-@pytest.fixture
-def uploads(monkeypatch):
-    """Every upload of a run, and its weight."""
-    seen, average = [], federated.weighted_average
-
-    def spy(states, sizes):
-        states = [copy.deepcopy(state) for state in states]
-        seen.append((states, list(sizes)))
-        return average(states, sizes)
-
-    monkeypatch.setattr(federated, "weighted_average", spy)
-    return seen
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_nothing_private_is_in_an_upload(method, reid, out, uploads):
     assert main(reid, "--method", method, "--out", out) == 0
     own = {"scaffold": "c.", "fedsr": "sigma."}.get(method, "model.extractor.")
     for upload in (state for states, _ in uploads for state in states):
         assert all(key.startswith(("model.extractor.", own)) and type(v) is torch.Tensor for key, v in upload.items())
-    assert "model.classifier.weight" in private(out, 0) and len(uploads) == 2
+    assert "model.classifier.weight" in private(out, 0)
+    assert len(uploads) == 2 + (method == "fedbn")  # whose layers are averaged once more for the scored model
 
 
 def test_the_server_averages_the_whole_classification_model_by_image_count(classification, out, uploads):
     assert main(classification, "--method", "fedavg", "--clients", 3, "--out", out) == 0
-    states, sizes = uploads[-1]
-    assert sizes == [9, 9, 18] and private(out, 0) == {}
-    expected = sum(size / 36 * state["model.classifier.weight"] for state, size in zip(states, sizes, strict=True))
+    states, shares = uploads[-1]
+    assert shares == [9 / 36, 9 / 36, 18 / 36] and private(out, 0) == {}
+    expected = sum(share * state["model.classifier.weight"] for state, share in zip(states, shares, strict=True))
     assert_close(weights(out)["classifier.weight"], expected)
 
 
@@ -83,7 +70,7 @@ def test_single_and_joint(reid, tmp_path, uploads, monkeypatch):
     for method, identities in (("single", 4), ("joint", 8)):  # a and b both number their identities from 1
         assert main(reid, "--method", method, "--rounds", 1, "--out", tmp_path / method) == 0
         assert len(private(tmp_path / method, 0)["model.classifier.weight"]) == identities
-    assert steps == [2, 4] and [sizes for _, sizes in uploads] == [[16], [32]]
+    assert steps == [2, 4] and [shares for _, shares in uploads] == [[1], [1]]
     assert result(tmp_path / "single")["settings"]["sources"] == ["a"]
 
 
@@ -167,7 +154,7 @@ def test_fedbn_layers_stay_home_until_the_final_model(reid, out, uploads, monkey
     )
     monkeypatch.setattr(baselines.FedBN, "finish", lambda c: at_end.append(c.state_dict()[key].clone()) or {})
     assert main(reid, "--method", "fedbn", "--rounds", 3, "--out", out) == 0
-    assert [any("block1.1" in name for name in states[0]) for states, _ in uploads] == [False, False, True]
+    assert [any("block1.1" in name for name in states[0]) for states, _ in uploads[:3]] == [False, False, True]
     assert torch.equal(torch.stack(at_start[2:]), torch.stack(at_end[:4]))
     assert_close(weights(out)[key.removeprefix("model.")], (at_end[4] + at_end[5]) / 2)
 
@@ -184,6 +171,13 @@ def test_feature_styles_change_after_three_stages_and_content_stays(method, monk
     client.restyle = lambda x, y, stage: stages.append(stage) or (x, y)
     client.predict(x, y)
     assert stages == [1, 2, 3]
+
+
+@pytest.mark.parametrize("method", ["mixstyle", "dsu"])
+def test_feature_styles_change_half_of_the_time_at_the_chosen_stages(method):
+    client, x = client_of(method, style_stages=(1, 3)), torch.randn(2, 1, 2, 2)
+    fired = [np.mean([client.restyle(x, None, stage)[0] is not x for _ in range(400)]) for stage in (1, 2, 3)]
+    assert fired == pytest.approx([0.5, 0, 0.5], abs=0.07) and fired[1] == 0
 
 
 def test_dsu_noise_has_the_spread_of_the_batch():
@@ -220,6 +214,13 @@ def test_the_causality_loss_is_trained(method):
     before = copy.deepcopy(client.model.snr_classifiers)
     client.step(*batch())
     assert len(before) == 3 and not any(map(same_state, before, client.model.snr_classifiers))
+
+
+def test_each_blocks_causality_loss_counts_a_hundredth():
+    model = client_of("snr", torch.float64).model
+    output = model(*batch(torch.float64))
+    terms = [causality_loss(f(pools)) for f, pools in zip(model.snr_classifiers, output.snr_pools, strict=True)]
+    assert_close(model.loss(output) - model.loss(output._replace(snr_pools=())), 0.01 * sum(terms))
 
 
 def test_feddg_moves_low_amplitudes_and_nothing_else():

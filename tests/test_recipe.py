@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import main, result, same_state, weights
+from helpers import batch, client_of, main, passes, result, same_state, weights
 from torch.testing import assert_close
 
 import augment
@@ -45,7 +45,11 @@ def test_jitter_keeps_greys_grey_and_stays_in_range():
 def test_the_recipe_takes_fewer_passes_than_dacs(task, preset):
     given = {"sources": ["a"], "task": task}
     dacs, ours = resolve(given, preset), resolve(given, preset, method_defaults=FedStyle.defaults)
-    assert 6 < 3 * ours.rounds * ours.steps(999) / (dacs.rounds * dacs.steps(999)) <= 9
+    totals = []
+    for method, s in (("dacs", dacs), ("fedstyle", ours)):
+        client = client_of(method, task=task, input_norm=s.input_norm, stripes=min(s.stripes, 2), flip_test=s.flip_test)
+        totals.append(sum(passes(client, *batch())) * s.rounds * s.steps(999))
+    assert 0.5 < totals[1] / totals[0] <= 0.75
 
 
 @pytest.mark.parametrize("task", ["reid", "classification"])
