@@ -255,7 +255,8 @@ def test_thirty_clients_are_not_thirty_models(classification, out, monkeypatch):
 
     monkeypatch.setattr(federated.Client, "begin", count)
     assert main(classification, "--clients", 12, "--rounds", 1, "--iters", 1, "--out", out) == 0
-    assert len(alive) == 12 and 2 <= min(alive) <= max(alive) <= 6  # f_G and f_L; one more client's may await the disk
+    # f_G and f_L; the shelf's three f_L; and those of two clients that may await the disk
+    assert len(alive) == 12 and 2 <= min(alive) <= max(alive) <= 9
 
 
 def test_nothing_needs_posix_modules_or_fork(reid, out, capsys, monkeypatch):
