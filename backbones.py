@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 VIT_PATCH, VIT_WIDTH = 16, 768
@@ -46,6 +47,32 @@ def copy_layer(layer: Any, memo: dict[int, Any]) -> Any:
             state[name] = copy.deepcopy(value, memo)
     vars(twin).update(state)
     return twin
+
+
+class InstanceNorm(nn.Module):
+    """Gives every map [B, C, H, W] the mean style of the maps seen in training. Unlike `nn.InstanceNorm2d`, it so hands
+    a pretrained stage the channel statistics that it expects, from the first step on."""
+
+    total: Tensor
+    weight: Tensor
+
+    def __init__(self, channels: int, momentum: float = 0.1) -> None:
+        super().__init__()
+        self.momentum = momentum
+        self.register_buffer("total", torch.zeros(2, channels, 1, 1))  # the mean style is total / weight
+        self.register_buffer("weight", torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        full = x.to(torch.promote_types(x.dtype, torch.float32))
+        mu = F.avg_pool2d(full, x.shape[2:])
+        sigma = (F.avg_pool2d((full - mu).square(), x.shape[2:]) + 1e-5).sqrt()
+        style = torch.stack([mu, sigma])
+        if self.training:
+            self.total.lerp_(style.detach().mean(1), self.momentum)
+            self.weight.lerp_(torch.ones_like(self.weight), self.momentum)
+        mean_style = self.total[:, None] / self.weight
+        new_mu, new_sigma = torch.where(self.weight > 0, mean_style, style)  # untrained, it does nothing
+        return torch.addcmul(new_mu - mu * new_sigma / sigma, full, new_sigma / sigma).to(x.dtype)
 
 
 def resnet(name: str, last_stride: int) -> tuple[list[Stage], list[int]]:

@@ -250,9 +250,8 @@ def run_checks(device: torch.device, precision: str) -> bool:
 
     cases = [case for case in verify.cases(device) if precision in ("auto", case[1])]
     jobs = [partial(verify.check_step, method, str(device), kind, mode) for method, kind, mode in cases]
-    print(
-        "| Check | Error of the losses (limit) | Of the update (limit) | Seconds | |\n| --- | ---: | ---: | ---: | --- |"
-    )
+    print("| Check | Error of the losses (limit) | Of the update (limit) | Seconds | |")
+    print("| --- | ---: | ---: | ---: | --- |")
     passed, no_compiler = True, ""
     for job in [partial(verify.check_scoring, str(device)), *jobs]:
         if no_compiler and "compiled" in job.args[-1]:
@@ -279,8 +278,8 @@ def expected_length(s: Settings, device: torch.device, repeats: int) -> str:
     minutes = float(milliseconds.split()[0]) * s.batch_size / timed.batch_size * steps / 60_000
     length = f"{minutes:.0f} minutes" if minutes < 180 else f"{minutes / 60:.0f} hours"
     return (
-        f"A DACS step on {timed.batch_size} images takes {milliseconds} ms and {memory} GB in {precision_of(s, device)}. "
-        f"The {steps:,} steps of a run with three sources should take about {length}."
+        f"A DACS step on {timed.batch_size} images takes {milliseconds} ms and {memory} GB in "
+        f"{precision_of(s, device)}. The {steps:,} steps of a run with three sources should take about {length}."
     )
 
 
@@ -292,7 +291,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--methods",
         nargs="+",
-        default=["fedpav", "dacs", "stablefdg", "dacs+stablefdg", "fedstyle"],
+        default=["fedpav", "dacs", "stablefdg", "dacs+stablefdg", "fedstyle", "fedstyle2"],
         help="any of run.py's, or eager-dacs (default: %(default)s)",
     )
     parser.add_argument("--galleries", nargs="+", choices=GALLERIES, default=["market"], help="(default: market)")

@@ -17,7 +17,7 @@ import baselines
 from dacs import DACS
 from errors import UserError
 from federated import Client, Server
-from recipe import FedStyle
+from recipe import FedStyle, FedStyle2
 from settings import GROUP_OF, as_flag
 from stablefdg import StableFDG
 
@@ -39,6 +39,7 @@ METHODS: dict[str, type[Client]] = {
     "stablefdg": StableFDG,
     "dacs+stablefdg": DACSStableFDG,
     "fedstyle": FedStyle,
+    "fedstyle2": FedStyle2,
     "fedpav-authors": authors.FedPavAuthors,
     "dacs-authors": authors.DACSAuthors,
     "stablefdg-authors": authors.StableFDGAuthors,

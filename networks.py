@@ -16,6 +16,7 @@ from errors import UserError, some
 from federated import START, Client, State, Turn, stream
 from methods import METHODS, find_method, method_checksum
 from progress import say
+from recipe import with_prototypes
 from reid_model import Extractor, Model, Spec, TrainedModel, place
 from settings import Settings, restored
 from weights import pretrained_extractor
@@ -29,7 +30,12 @@ def own_network(method: type[Client], extractor: Extractor, s: Settings) -> Extr
     network = method.network(extractor, s)
     if not isinstance(network, nn.Module):
         raise UserError(f"{method.__name__}.network must return the network, and returned {network!r}")
-    return network if isinstance(network, Extractor) else Extractor(extractor.spec, [network])
+    network = network if isinstance(network, Extractor) else Extractor(extractor.spec, [network])
+    if len(network.stages) <= max(s.freeze, s.instance_norm):
+        raise UserError(
+            f"{method.__name__}.network has too few stages to set its first apart. Pass --freeze 0 --no-instance-norm."
+        )
+    return network
 
 
 def starting_extractor(method: type[Client], s: Settings) -> Extractor:
@@ -42,6 +48,7 @@ def new_client(
 ) -> Client:
     extractor, precision = copy.deepcopy(start), precision_of(s, device, method)
     extractor.bf16, extractor.fp16 = precision == "bf16", precision == "fp16"
+    method = with_prototypes(method, s.mine) if s.prototypes else method
     client = method(Model(extractor, classes, s.margin, s.label_smoothing), s, turn)
     client.loss_scale = LossScale() if extractor.fp16 else None
     return place(client, device)

@@ -1,9 +1,77 @@
-"""`--method fedstyle`: the plain client with other defaults. docs/recipe.md says how each was chosen."""
+"""Our recipes: `fedstyle2` for pretrained backbones, and `fedstyle` for training from scratch.
 
+They use only the hooks that any method file has. docs/recipe.md says how each was chosen.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
-from federated import Client
+import numpy as np
+from torch import Tensor
+
+from data import Site, identity_batches
+from errors import UserError
+from federated import Client, Turn
+from losses import Output
+from prototypes import Prototypes, mined_identities
+from reid_model import Model
 from settings import Settings
+
+
+class PrototypeModel(Model):
+    """Its classifier is the site's prototypes, and so stays at the site."""
+
+    classifier: Any
+
+    def __init__(self, model: Model) -> None:
+        classes, dim = model.classifier.weight.shape
+        super().__init__(model.extractor, classes, model.margin, model.smoothing)
+        self.classifier = Prototypes(classes, dim)
+
+    def task_loss(self, output: Output) -> Tensor:
+        return self.classifier.loss(output.features, output.labels, self.smoothing)
+
+
+class WithPrototypes(Client):
+    """What `--prototypes` and `--mine` do."""
+
+    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
+        super().__init__(PrototypeModel(model) if settings.prototypes else model, settings, turn)
+
+    def batches(self, site: Site, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        s = self.settings
+        if not s.mine:
+            return super().batches(site, rng)
+        count = s.batch_size // s.instances
+        mined = mined_identities(self.model.classifier.weight, count, site.steps, rng)
+        return site.batches(rng, identity_batches(site.labels, site.cameras, count, s.instances, rng, mined))
+
+
+def with_prototypes(method: type[Client], mine: bool) -> type[Client]:
+    """Any method, with those two flags working."""
+    if issubclass(method, WithPrototypes):
+        return method
+    if mine and method.batches is not Client.batches:
+        raise UserError(f"{method.__name__} chooses its own batches, so it cannot take --mine. Drop the flag.")
+    return type(method.__name__, (WithPrototypes, method), {"fixed_step": method.fixed_step})
+
+
+class FedStyle2(WithPrototypes):
+    fixed_step = True
+
+    @classmethod
+    def defaults(cls, settings: Settings) -> dict[str, Any]:
+        s = settings
+        convolutional = s.backbone != "vit"
+        pretrained = s.weights.lower() != "none" and s.backbone not in ("tiny", "convnet")
+        recipe: dict[str, Any] = dict(optimizer="adamw", lr=7e-4, schedule="cosine", erase=0.0, flip_test=s.flip > 0)
+        recipe |= dict(freeze=int(pretrained), instance_norm=convolutional)
+        rounds = s.rounds
+        if s.task == "reid":
+            recipe |= dict(prototypes=True, mine=True, gem=3.0, stripes=min(6, s.map_rows), cosine=True)
+            recipe |= dict(weighting="identities", pad_edge=True, iters=max((s.iters or 0) // 3, 1))
+            rounds *= 9
+        return recipe | dict(rounds=rounds, warmup=5)
 
 
 class FedStyle(Client):

@@ -51,6 +51,9 @@ class Spec:
     drop_path: float = 0.0
     vit_as_dacs: bool = False  # ViT weights are loaded as DACS's authors load them
     centre_crop: bool = False
+    freeze: int = 0
+    instance_norm: bool = False
+    gem: float = 1.0
 
 
 def layout(device: torch.device) -> torch.memory_format:
@@ -91,10 +94,18 @@ class Extractor(nn.Module):
         self.spec, self.channels, self.bf16, self.fp16 = spec, channels[:kept], False, False
         self.dim = self.channels[-1] * spec.stripes * (2 if spec.highlighter else 1)
         self.stages = nn.ModuleList(stages[:kept])
+        self.stages[: spec.freeze].requires_grad_(False).eval()
+        self.instance_norm = backbones.InstanceNorm(channels[0]) if spec.instance_norm else None
         self.snr = nn.ModuleList(SNR(channels) for channels in self.channels[:-1] if spec.snr)
         self.highlighter = Highlighter(self.channels[-1]) if spec.highlighter else None
         self.neck = nn.BatchNorm1d(self.dim, affine=False) if spec.task == "reid" and spec.neck else nn.Identity()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def train(self, mode: bool = True) -> Extractor:
+        """Frozen stages keep their BatchNorm statistics too."""
+        super().train(mode)
+        self.stages[: self.spec.freeze].eval()
+        return self
 
     def trunk(
         self, x: Tensor, labels: Tensor | None = None, restyle: Restyle | None = None, stages: int | None = None
@@ -108,6 +119,8 @@ class Extractor(nn.Module):
         for number, stage in enumerate(list(self.stages)[:stages], 1):
             with torch.autocast("cuda" if x.is_cuda else "cpu", dtype, half, cache_enabled=False):
                 x = stage(x)
+            if number == 1 and self.instance_norm is not None:
+                x = self.instance_norm(x)
             if number <= len(self.snr):
                 x, pools = self.snr[number - 1](x)
                 snr_pools.append(pools)
@@ -120,7 +133,11 @@ class Extractor(nn.Module):
         return self.trunk(x, stages=stages)[0]
 
     def pool(self, maps: Tensor) -> Tensor:
-        """The average of each horizontal stripe: [B, C, H, W] -> [B, stripes * C]."""
+        """The mean of each horizontal stripe, to the power of `gem`: [B, C, H, W] -> [B, stripes * C]."""
+        p = self.spec.gem if maps.shape[2:] != (1, 1) else 1  # a ViT's class token is pooled already, and has signs
+        return self.stripe_means(maps) if p == 1 else self.stripe_means(maps.clamp(min=1e-3) ** p) ** (1 / p)
+
+    def stripe_means(self, maps: Tensor) -> Tensor:
         rows = F.avg_pool2d(maps, (1, maps.shape[3]))  # unlike mean(), it hands back a channels-last gradient
         return torch.cat([stripe.mean((2, 3)) for stripe in rows.tensor_split(self.spec.stripes, 2)], 1)
 
@@ -149,15 +166,18 @@ class Model(nn.Module):
         return Output(features, self.classifier(features), labels, snr_pools)
 
     def loss(self, output: Output) -> Tensor:
-        """L_loc: Eq. 7 for re-ID, cross-entropy for classification."""
-        assert output.labels is not None, "the forward pass was given no labels"
-        if self.extractor.spec.task == "reid":
-            loss = local_loss(output.features, output.logits, output.labels, self.margin, self.smoothing)
-        else:
-            loss = F.cross_entropy(output.logits, output.labels, label_smoothing=self.smoothing)
+        """L_loc, and the causality loss of any SNR blocks."""
+        loss = self.task_loss(output)
         for classifier, pools in zip(self.snr_classifiers, output.snr_pools, strict=False):
             loss = loss + CAUSALITY_WEIGHT * causality_loss(classifier(pools))
         return loss
+
+    def task_loss(self, output: Output) -> Tensor:
+        """Eq. 7 for re-ID, cross-entropy for classification."""
+        assert output.labels is not None, "the forward pass was given no labels"
+        if self.extractor.spec.task == "reid":
+            return local_loss(output.features, output.logits, output.labels, self.margin, self.smoothing)
+        return F.cross_entropy(output.logits, output.labels, label_smoothing=self.smoothing)
 
 
 class TrainedModel(nn.Module):

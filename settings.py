@@ -58,7 +58,7 @@ class Settings:
     any_camera: bool = flag("data", False, "count matches from the query's own camera, for single-camera data")
     skip_bad: bool = flag("data", False, "skip and count images that are unreadable or whose names can't be parsed")
 
-    method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedpav, fedavg, dacs-authors, fedpav-authors, stablefdg-authors, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, feddg, fedsr, or your own FILE.py[:Class]")
+    method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedstyle2, fedpav, fedavg, dacs-authors, fedpav-authors, stablefdg-authors, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, feddg, fedsr, or your own FILE.py[:Class]")
     backbone: str = flag("model", "resnet50", "the network", choices=("resnet50", "resnet18", "tiny", "convnet", "vit"))
     weights: str = flag("model", "imagenet", "imagenet (torchvision's V1), a .pth or .safetensors file, a Hugging Face name, or none", shown="imagenet; none for tiny and convnet")
     size: tuple[int, int] = flag("model", (256, 128), "image height and width", type=number(int, 16, 2048), nargs=2, metavar=("H", "W"))
@@ -134,6 +134,11 @@ class Settings:
     eval_every: int = flag("scoring", 0, "also score after every N rounds, into metrics.jsonl; training is unchanged", type=WHOLE, metavar="N", shown="never")
     score_sources: bool = flag("scoring", False, "also score each source's own test split")
     camera_norm: bool = flag("scoring", False, "standardise features per camera; this uses the target's unlabelled images, and the score is marked so")
+    prototypes: bool = flag("ingredients", False, "for re-ID, the loss is a cross-entropy to identity prototypes, with no classifier or triplets")
+    mine: bool = flag("ingredients", False, "half of a batch's identities are near neighbours of the others; needs --prototypes")
+    gem: float = flag("ingredients", 1.0, "pool by the generalised mean of this power; 1 is the average", type=number(float, 1, 8), metavar="P")
+    freeze: int = flag("ingredients", 0, "keep this many of the first stages as they were pretrained", type=int, choices=(0, 1, 2, 3))
+    instance_norm: bool = flag("ingredients", False, "after stage 1, give every image the training images' mean style")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -249,7 +254,7 @@ def resolve(
     values |= {name: given.get(name, keywords.get("default")) for name, keywords in (own_flags or {}).items()}
     if given.get("backbone") == "vit":  # a ViT is not cut, whatever the preset does to a ResNet
         values["last_stage"] = 4
-    network = {name: given[name] for name in ("backbone", "size", "last_stage") if name in given}
+    network = {name: given[name] for name in ("backbone", "weights", "size", "last_stage") if name in given}
     values |= method_defaults(restored(values | network | {"task": task}))
     if given.get("iters") and given.get("epochs"):
         raise UserError("give --iters or --epochs, not both")
@@ -283,6 +288,16 @@ def validated(s: Settings) -> Settings:
         raise UserError("--last-stage is for convolutional backbones. Drop it with --backbone vit.")
     if s.task != "reid" and s.camera_norm:
         raise UserError("--camera-norm is for re-ID: a classification set has no cameras. Drop the flag.")
+    if s.freeze >= s.last_stage:
+        raise UserError(f"--freeze {s.freeze} leaves none of the {s.last_stage} stages to train. Lower it.")
+    if s.instance_norm and s.backbone == "vit":
+        raise UserError("--instance-norm is for convolutional backbones. Drop it with --backbone vit.")
+    if s.prototypes and s.task != "reid":
+        raise UserError(
+            "--prototypes is for re-ID: they stay at their site, so they could not classify. Drop the flag."
+        )
+    if s.mine and not s.prototypes:
+        raise UserError("--mine finds neighbours by their prototypes. Add --prototypes, or --no-mine.")
     if s.stripes > s.map_rows:
         raise UserError(f"--stripes {s.stripes}: {s.backbone}'s last feature map has {s.map_rows} rows at this --size")
     return s

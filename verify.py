@@ -20,7 +20,7 @@ from reid_model import Extractor, Spec, TrainedModel, place
 from settings import resolve
 from style import StyleLearning
 
-METHODS = ("fedpav", "dacs", "stablefdg")
+METHODS = ("fedpav", "dacs", "stablefdg", "fedstyle2")
 # Limits on the relative error of the losses, and of the change that a step makes to the weights.
 LIMITS = {"fp32": (1e-4, 2e-2), "fp16": (5e-3, 0.15), "bf16": (3e-2, 0.4)}
 FEATURE_LIMIT, SCORE_LIMIT = 1e-2, 1e-4  # scoring may use TF32; a score is a fraction
