@@ -15,7 +15,7 @@ import sweep
 from errors import UserError
 from federated import Client, Config, Server, Turn
 from methods import METHODS, find_method, method_checksum
-from reid_model import load_model
+from reid_model import Extractor, load_model
 
 OWN = ROOT / "tests/own_method.py"
 TWO = """
@@ -275,3 +275,18 @@ def test_weights_that_would_be_dropped_stop_the_run(train):
         train(Unscorable)
     with pytest.raises(ValueError, match=r"changed during a turn, at model\.extractor\.stages\.0\.more"):
         train(Late)
+
+
+def test_stablefdg_restyles_between_stages_of_ones_own(train, out):
+    widths = set()
+
+    class Staged(METHODS["stablefdg"]):
+        @classmethod
+        def network(cls, extractor, settings):
+            return Extractor(extractor.spec, [nn.Conv2d(3, 5, 3), nn.Conv2d(5, 6, 3), nn.Conv2d(6, 7, 3)])
+
+        def begin(self, received):
+            super().begin(received)
+            self.styles.register_forward_pre_hook(lambda module, inputs: widths.add(inputs[0].shape[1]))
+
+    assert same_state(train(Staged).model, load_model(out / "model.pt", method=Staged)) and widths == {5, 6}
