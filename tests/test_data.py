@@ -141,3 +141,29 @@ def test_with_no_augmentation_a_batch_is_the_test_input():
     assert_close(augment.Augment(flip=0)(pixels), expected)
     assert_close(augment.to_input(pixels), expected)
     assert augment.Augment(pad=1, erase=1)(pixels).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_unnormalise_undoes_normalise():
+    x = torch.rand(2, 3, 4, 4)
+    assert_close(augment.unnormalise(augment.normalise(x)), x)
+
+
+def test_an_erased_box_holds_the_means_as_the_authors_of_dacs_leave_it():
+    erased = augment.erase(torch.zeros(20, 3, 16, 8), 1).permute(0, 2, 3, 1).flatten(0, 2)
+    assert_close(erased.unique(dim=0), torch.tensor([[0, 0, 0], [0.485, 0.456, 0.406]]))
+
+
+def test_translation_goes_either_way_with_its_probability():
+    ramp = (8 * torch.arange(32, dtype=torch.uint8)).view(1, 1, 32, 1).expand(600, 32, 32, 3)
+    moved = 255 / 8 * augment.unnormalise(augment.Augment(flip=0, translate=0.3)(ramp)).mean((1, 2, 3)) - 15.5
+    assert [(sign * moved > 1e-3).float().mean() for sign in (1, -1)] == pytest.approx([0.15, 0.15], abs=0.05)
+    assert moved.abs().max() == pytest.approx(16 * (1 - 1 / 1.125), abs=0.1)  # pixels
+
+
+def test_jitter_varies_saturation():
+    """The ratio of two differences of logarithms is the same under any brightness and gamma."""
+    colour = torch.tensor([0.2, 0.4, 0.6]).view(1, 3, 1, 1).expand(500, -1, -1, -1)
+    low, grey, high = augment.jitter(colour, 0.2).unbind(1)
+    ratios = (high / grey).log() / (grey / low).log()
+    expected = [np.log(1 + saturation / 2) / -np.log(1 - saturation / 2) for saturation in (1.2, 0.8)]
+    assert [ratios.min(), ratios.max()] == pytest.approx(expected, abs=0.005)

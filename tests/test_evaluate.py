@@ -47,6 +47,16 @@ def test_identical_features_get_the_worst_score_in_any_order(seed, queries_diffe
     assert found.mAP == pytest.approx(1 / 37) and found.cmc[35] == 0
 
 
+def test_twins_tie_although_the_product_rounds_their_columns_differently(monkeypatch):
+    product = torch.addmm
+    monkeypatch.setattr(torch, "addmm", lambda *rest, **options: product(*rest, **options) + 1e-6 * torch.arange(2))
+    assert cmc_map([[0.0]], [[1.0], [1.0]], [1], [1, 2], [1], [2, 2]).mAP == 1 / 2
+
+
+def test_float64_features_keep_their_precision():
+    assert cmc_map(np.zeros((1, 1)), np.array([[1], [1 + 1e-10]]), [1], [1, 2], [1], [2, 2]).mAP == 1
+
+
 def test_a_large_common_offset_changes_nothing():
     rng = np.random.default_rng(0)
     query, gallery = (rng.integers(-50, 50, (n, 16)).astype(np.float32) / 8 for n in (20, 60))
@@ -84,3 +94,9 @@ def test_what_cannot_be_scored_is_refused(arguments, message):
 
 def test_accuracy():
     assert accuracy([0, 0, 1, 0], torch.tensor([0, 1, 1, 1])) == (0.5, {0: 1, 1: 1 / 3})
+
+
+@pytest.mark.parametrize(("predictions", "labels"), [([0], [0, 0]), ([], [])])
+def test_accuracy_needs_one_prediction_for_each_label(predictions, labels):
+    with pytest.raises(ValueError, match="predictions for"):
+        accuracy(predictions, labels)
