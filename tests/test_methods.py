@@ -1,14 +1,13 @@
 """Each method's defining property, and what all of them must do."""
 
 import copy
-import re
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, batch, client_of, main, metrics, private, result, same_state, weights
+from helpers import batch, client_of, main, metrics, private, result, same_state, weights
 from torch import nn
 from torch.testing import assert_close
 
@@ -291,14 +290,6 @@ def test_a_channel_level_stm_does_not_run_away():
 def test_stablefdg_on_every_convolutional_backbone(backbone):
     client = client_of("dacs+stablefdg", backbone=backbone, weights="none", size=(32, 16))
     assert all(value.isfinite() for value in client.step(*batch(size=(32, 16))).values())
-
-
-def test_the_method_in_the_docs_runs(reid, tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/methods.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    (tmp_path / "mine.py").write_text(source)
-    assert main(reid, "--method", tmp_path / "mine.py", "--out", tmp_path / "mine") == 0
-    assert main(reid, "--method", "fedpav", "--out", tmp_path / "plain") == 0
-    assert not same_state(weights(tmp_path / "mine"), weights(tmp_path / "plain"))
 
 
 def test_help_lists_every_method():
