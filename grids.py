@@ -1,6 +1,7 @@
 """The papers' tables as grids of runs, with the figures that the papers publish for them.
 
-A figure stands beside the authors' variant that made it. Where we have none, the row's note says how ours differs.
+A grid runs the methods as the papers write them, and its twin NAME-authors runs the authors' variants, which made the
+figures. Wherever a row is not the run behind its figure, its note says how it differs.
 """
 
 from typing import NamedTuple
@@ -33,25 +34,36 @@ def leave_one_out(folder: str, domains: str, **published: str) -> Grid:
     paths = {name: f"{folder}/{name}" for name in domains.split()}
     columns = [Column(name, tuple(p for p in paths.values() if p != path), path) for name, path in paths.items()]
     rows = [
-        Row(method, f"--method {method}", figures, note=STABLEFDG_BASELINE)
+        Row(method, f"--method {method}", figures, note=STABLEFDG if method == "stablefdg" else STABLEFDG_BASELINE)
         for method, figures in published.items()
-        if method != "stablefdg"
     ]
-    if "stablefdg" in published:
-        note = STABLEFDG_NOTES.get(folder, "")
-        rows.append(Row("stablefdg-authors", "--method stablefdg-authors", published["stablefdg"], note=note))
     return Grid(columns, rows)
 
 
+FEDPAV = "Ours has momentum 0.9; the authors' has none, like fedpav-authors."
+DACS = (
+    "Ours is the paper's step; the authors', like dacs-authors, shares f_G's classifier with f_L, takes f_G's "
+    "entropies in eval mode and weighs L_au by 1."
+)
+DACS_VIT = "Ours is the paper's step, on torchvision's ViT with a neck; dacs-authors has the authors' step and ViT."
+STABLEFDG = (
+    "Ours is the paper's method; the authors', like stablefdg-authors, averages clients equally, passes a clean batch "
+    "in each step and centre-crops test images."
+)
 STABLEFDG_BASELINE = (
     "The authors' code has no script for this row. It averages clients equally and centre-crops test images, which "
     "ours does only with --weighting equal --centre-crop."
 )
 STABLEFDG_NOTES = {
-    "office_home": "The authors draw a clean batch for each step here; ours draws one for each epoch.",
-    "digits_dg": "The authors scale digits to [-1, 1] and divide the plain pool by 49; ours takes the mean of 4.",
+    "stablefdg-office-home": "The authors draw a clean batch for each step here; ours draws one for each epoch.",
+    "stablefdg-digits": "The authors scale digits to [-1, 1] and divide the plain pool by 49; ours takes the mean.",
 }
 NO_SWITCH = "The authors' code has no switch for this row; ours makes the change in their step."
+ABLATION = "The authors' code has no switch for this row; ours makes the change in the paper's step, not in theirs."
+DC = (
+    "A comment in the authors' code gives the first figure to a step that standardises each pixel over the batch; "
+    "ours standardises each image."
+)
 NO_SCRIPT = "The authors' code has no script for this row; ours has momentum 0.9, and their FedPav has none."
 MOON = "Ours has temperature 0.5; the default of the authors' scripts is 0.05."
 SCAFFOLD = "Ours has momentum and weight decay; the authors' has neither."
@@ -62,12 +74,12 @@ JOINT = "Ours takes 600 pooled batches a round; the authors' takes 200 steps, ea
 VIT = "Ours has torchvision's ViT and a neck; the authors' has ImageNet-21k weights, drop-path and no neck."
 
 ABLATED = [column("MS C2 C3", "M"), column("MS M C2", "C3")]
-BASELINE = Row("Baseline", "--method fedpav-authors", "25.4/49.4 22.5/24.3")
-COMPLETE = Row("DACS", "--method dacs-authors", "36.3/61.2 30.7/34.1")
+BASELINE = Row("Baseline", "--method fedpav", "25.4/49.4 22.5/24.3", note=FEDPAV)
+COMPLETE = Row("DACS", "--method dacs", "36.3/61.2 30.7/34.1", note=DACS)
 
 
 def ablation(name: str, flags: str, published: str) -> Row:
-    return Row(name, f"--method dacs-authors {flags}", published, note=NO_SWITCH)
+    return Row(name, f"--method dacs {flags}", published, note=ABLATION)
 
 
 GRIDS = {
@@ -79,17 +91,17 @@ GRIDS = {
             Row("Single Model (3)", "--method single", "18.9/41.2 3.3/10.0 10.2/11.2", source=2, note=NO_SCRIPT),
             Row("MOON", "--method moon", "26.8/51.1 4.8/14.5 20.9/22.5", note=MOON),
             Row("SCAFFOLD", "--method scaffold", "26.0/50.5 5.3/15.8 22.9/26.0", note=SCAFFOLD),
-            Row("FedPav", "--method fedpav-authors", "25.4/49.4 5.2/15.5 22.5/24.3"),
+            Row("FedPav", "--method fedpav", "25.4/49.4 5.2/15.5 22.5/24.3", note=FEDPAV),
             Row("FedReID", "--method fedreid", "30.1/53.7 4.5/13.7 26.4/26.5", note=FEDREID),
             Row("MixStyle", "--method mixstyle", "31.2/53.5 5.5/16.0 28.6/31.5", note=NO_SCRIPT),
             Row("CrossStyle", "--method crossstyle", "32.5/59.6 4.6/14.0 27.8/28.0", note=NO_SCRIPT),
             Row("SNR", "--method snr", "32.7/59.4 5.1/15.3 28.5/30.0", note=SNR),
-            Row("DACS", "--method dacs-authors", "36.3/61.2 10.4/27.5 30.7/34.1"),
+            Row("DACS", "--method dacs", "36.3/61.2 10.4/27.5 30.7/34.1", note=DACS),
             Row("SNR+DACS", "--method dacs+snr", "37.7/65.9 11.6/29.4 33.6/37.5", note=SNR_DACS),
             Row("Joint", "--method joint", "32.2/58.6 5.6/16.3 29.5/29.0", note=JOINT),
-            Row("FedPav (ViT)", "--method fedpav-authors --backbone vit", "37.4/62.6 14.6/33.7 23.7/25.0"),
+            Row("FedPav (ViT)", "--method fedpav --backbone vit", "37.4/62.6 14.6/33.7 23.7/25.0", note=VIT),
             Row("CrossStyle (ViT)", "--method crossstyle --backbone vit", "41.4/65.8 17.9/40.8 31.0/38.4", note=VIT),
-            Row("DACS (ViT)", "--method dacs-authors --backbone vit", "45.4/70.7 20.3/44.2 36.6/42.1"),
+            Row("DACS (ViT)", "--method dacs --backbone vit", "45.4/70.7 20.3/44.2 36.6/42.1", note=DACS_VIT),
         ],
     ),
     "dacs-table2": Grid(
@@ -97,7 +109,7 @@ GRIDS = {
         [
             BASELINE,
             ablation("RS", "--random-style", "25.1/50.6 20.4/22.8"),
-            Row("DC", "--method dacs-authors --lambda-au 0", "31.9/57.1 29.1/30.0"),
+            Row("DC", "--method dacs --lambda-au 0", "31.9/57.1 29.1/30.0", note=DC),
             ablation("AC", "--lambda-div 0", "34.5/59.7 27.3/28.0"),
             COMPLETE,
         ],
@@ -117,9 +129,9 @@ GRIDS = {
     "dacs-two-sources": Grid(  # Table 1 of the supplement, less its columns of three sources
         [column("MS C3", "M"), column("MS C2", "M"), column("MS M", "C3"), column("MS C2", "C3")],
         [
-            Row("FedPav", "--method fedpav-authors", "24.8/48.6 25.8/50.4 19.9/18.5 21.4/24.5"),
+            Row("FedPav", "--method fedpav", "24.8/48.6 25.8/50.4 19.9/18.5 21.4/24.5", note=FEDPAV),
             Row("SNR", "--method snr", "29.1/54.0 29.8/54.8 20.4/21.0 26.1/26.5", note=SNR),
-            Row("DACS", "--method dacs-authors", "31.8/56.6 32.0/57.1 23.8/25.4 27.9/30.5"),
+            Row("DACS", "--method dacs", "31.8/56.6 32.0/57.1 23.8/25.4 27.9/30.5", note=DACS),
         ],
     ),
     "stablefdg-pacs": leave_one_out(
@@ -166,3 +178,24 @@ GRIDS = {
         stablefdg="97.23 74.53 72.95 85.85",
     ),
 }
+
+
+def as_authors(row: Row, grid: str) -> Row:
+    """The row with the authors' variant of its method, if there is one."""
+    flag, method, *rest = row.flags.split()
+    if method not in ("fedpav", "dacs", "stablefdg"):
+        return row
+    note = {ABLATION: NO_SWITCH, DC: DC}.get(row.note, STABLEFDG_NOTES.get(grid, ""))
+    name = f"{method}-authors" if row.name == method else f"{row.name}, authors' variant"
+    return row._replace(name=name, flags=" ".join([flag, f"{method}-authors", *rest]), note=note)
+
+
+GRIDS |= {
+    f"{name}-authors": Grid(grid.columns, [as_authors(row, name) for row in grid.rows]) for name, grid in GRIDS.items()
+}
+
+
+def published_rows(name: str) -> list[Row]:
+    """Those of a grid and of its twin, which have the same columns."""
+    plain = name.removesuffix("-authors")
+    return GRIDS[plain].rows + GRIDS[f"{plain}-authors"].rows

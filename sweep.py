@@ -26,7 +26,7 @@ import torch
 import run
 from checkpoint import RunFolder, atomic
 from errors import Parser, UserError
-from grids import GRIDS, Column, Grid, Row
+from grids import GRIDS, Column, Grid, Row, published_rows
 from methods import method_checksum
 from progress import say
 from settings import COUNT, GROUP_OF, WHOLE, Settings
@@ -59,8 +59,9 @@ def make_grid(args: argparse.Namespace, small: bool) -> tuple[Grid, dict[tuple[R
     """The grid, and the published figures of those cells that the paper has too."""
     paper = GRIDS.get(args.grid, Grid([], []))
     rows, columns, targets = paper.rows, paper.columns, args.targets or args.holdouts
+    with_figures = published_rows(args.grid) if args.grid else []
     if args.methods:
-        known = {row.flags: row for row in paper.rows if row.source is None}
+        known = {row.flags: row for row in with_figures if row.source is None}
         rows = [known.get(f"--method {text}", Row(text, f"--method {text}")) for text in dict.fromkeys(args.methods)]
     elif small:  # a ViT has no small form
         rows = [row for row in rows if "vit" not in row.flags.split()]
@@ -72,7 +73,7 @@ def make_grid(args: argparse.Namespace, small: bool) -> tuple[Grid, dict[tuple[R
         raise UserError("give a --grid (with only its own --targets), or --methods, --sources and --targets")
     published = {
         (row, column): figure
-        for row in paper.rows
+        for row in with_figures
         for known, figure in zip(paper.columns, row.published.split(), strict=bool(row.published))
         for column in columns
         if column[1:] == known[1:]

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import statistics
+import zlib
 from dataclasses import asdict
 from types import SimpleNamespace
 
@@ -229,6 +230,45 @@ def test_named_grids_are_valid_runs_with_published_figures_and_notes(name, out, 
     published = zip(*(cells for title, cells in made.items() if title.endswith("published")), strict=True)
     assert [" ".join(cells).split() for cells in published] == [row.published.split() for row in grid.rows]
     assert made.get(tables.NOTES, [""] * len(grid.rows)) == [row.note for row in grid.rows]
+
+
+FIRST_RELEASE = {  # checksums of each grid's columns, and of its rows' names, flags, figures and sources
+    "dacs-table1": 2729531465,
+    "dacs-table2": 1962036628,
+    "dacs-table3": 143548143,
+    "stablefdg-pacs": 3620676175,
+    "stablefdg-vlcs": 204574592,
+    "stablefdg-office-home": 2967185363,
+    "stablefdg-digits": 1727600219,
+}
+
+
+@pytest.mark.parametrize("name", FIRST_RELEASE)
+def test_a_released_grid_keeps_its_runs(name):
+    columns, rows = GRIDS[name]
+    assert zlib.crc32(repr([list(map(tuple, columns)), [row[:4] for row in rows]]).encode()) == FIRST_RELEASE[name]
+
+
+def test_a_grid_finds_the_runs_of_the_papers_methods_and_its_twin_trains_the_authors(fake, out):
+    ablations = [f"dacs {flags}" for flags in ("--random-style", "--lambda-au 0", "--lambda-div 0")]
+    assert fake("--methods", "fedpav", ablations, "dacs") == 0
+    for given in fake.started:
+        as_first_released(RunFolder(given["out"]).path)
+    assert fake("--grid", "dacs-table2") == 0 and not fake.started
+    assert fake("--grid", "dacs-table2-authors") == 0
+    assert [given["method"] for given in fake.started] == ["fedpav-authors"] + ["dacs-authors"] * 4
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_only_the_authors_variants_have_figures_without_a_note(name):
+    assert all(row.note or row.flags.split()[1].endswith("-authors") for row in GRIDS[name].rows)
+
+
+def test_both_forms_of_a_method_get_its_figure_in_one_table(out):
+    methods = ["--methods", "stablefdg", "stablefdg-authors"]
+    assert sweep.main(words("--grid", "stablefdg-pacs", methods, "--table-only", "--out", out)) == 1
+    made = table(out, "stablefdg-pacs")
+    assert made["sketch published"] == ["72.73"] * 2 and list(map(bool, made[tables.NOTES])) == [True, False]
 
 
 @pytest.mark.parametrize("preset", ["--small", "--medium"])
