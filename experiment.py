@@ -11,13 +11,14 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from checkpoint import FORMAT_VERSION, RunFolder, load_file, save_json
 from data import Loader
 from devices import peak_memory_gb, precision_of
 from domain import Domain
 from errors import UserError, some
-from federated import START, Federation, Link, State, Turn, stream
+from federated import START, Federation, Link, Server, State, Turn, stream
 from layouts import read_domain
 from networks import is_own, late_keys, layers_of, load_server_state, scored_part
 from networks import new_client as new_client
@@ -107,6 +108,16 @@ def resume(folder: RunFolder, record: Record, federation: Federation) -> None:
         say("note: the cosine is stretched to the new --rounds, so this differs from one unbroken run of as many")
 
 
+def check_saved_whole(server: Server) -> None:
+    for name, value in vars(server).items():
+        holds_state = any(isinstance(leaf, torch.Tensor | torch.optim.Optimizer) for leaf in tree_leaves(value))
+        if holds_state and name not in ("_buffers", "_parameters"):
+            raise UserError(
+                f"{type(server).__name__}.{name} holds state between rounds that a resumed run would lose. Keep it in "
+                "buffers, as examples/fedavgm.py does, or empty it in `aggregate`."
+            )
+
+
 @contextlib.contextmanager
 def journal(
     federation: Federation,
@@ -129,6 +140,7 @@ def journal(
 
     def save() -> None:
         settle()
+        check_saved_whole(federation.server)
         record.total_seconds = before + time.monotonic() - opened
         states = {"server": federation.state, "server_state": federation.server.state_dict()}
         copies = {name: {key: value.to("cpu", copy=True) for key, value in of.items()} for name, of in states.items()}

@@ -10,6 +10,7 @@ At run time this file needs only torch and numpy. examples/own_loop.py runs it o
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,6 +28,12 @@ if TYPE_CHECKING:
 State = dict[str, Tensor]
 Step = Callable[[Tensor, Tensor], State]
 START, DRAW, SHARE, TRAIN, SERVE = range(5)  # the purposes of random streams
+CHOICES = {
+    "task": ("reid", "classification"),
+    "weighting": ("images", "equal", "identities"),
+    "optimizer": ("sgd", "adamw"),
+    "schedule": ("steps", "cosine"),
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,11 @@ class Config:
     weight_decay: float = 5e-4
     clip: float = 0.0
     seed: int = 1
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
 
 
 @dataclass(frozen=True)
@@ -148,9 +160,8 @@ class Client(nn.Module):
             return key.startswith("model.")
         if hasattr(self.model, "extractor"):
             return key.startswith("model.extractor.")
-        for head in ("classifier", "fc", "head"):
-            if hasattr(self.model, head):
-                return key.startswith("model.") and key.split(".")[1] != head
+        if hasattr(self.model, "classifier") or hasattr(self.model, "prototypes"):
+            return key.startswith("model.") and key.split(".")[1] not in ("classifier", "prototypes")
         raise TypeError("name the model's identity classifier `classifier`, or override uploads(), to keep it at home")
 
     def keeps(self, key: str) -> bool:
@@ -261,6 +272,16 @@ def first_non_finite(values: State) -> str | None:
     return None
 
 
+def warn_of_untrained(client: Client) -> None:
+    """An update clears its parameters' gradients, so one that outlasts the turn was never applied."""
+    if left := {id(weight): name for name, weight in client.named_parameters() if weight.grad is not None}:
+        optimizers = [value for value in vars(client).values() if isinstance(value, torch.optim.Optimizer)]
+        held = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
+        if names := [name for key, name in left.items() if key not in held]:
+            cure = "Return them from trained(), or freeze them with requires_grad_(False)."
+            warnings.warn(f"{names[:3]} get gradients, but no optimiser trains them. {cure}", stacklevel=1)
+
+
 class Link:
     """How clients reach the server: here within one process, in `ranks.py` across several."""
 
@@ -347,6 +368,7 @@ class Federation:
             self.on_step(site, losses)
         if not steps:
             raise ValueError(f"client {site.name} got no batch, so it would upload the model untrained")
+        warn_of_untrained(client)
         with torch.no_grad():
             means = {name: value / steps for name, value in sums.items()} | client.finish()
         state = client.state_dict()

@@ -69,8 +69,9 @@ def scored_part(client: Client, classes: Sequence[str]) -> TrainedModel:
 
 
 def layers_of(model: nn.Module) -> int:
-    """A checksum of the layers' names and kinds, which tells apart networks whose weights would fit each other."""
-    return zlib.crc32(repr([(name, type(layer).__name__) for name, layer in model.named_modules()]).encode())
+    """A checksum of the layers' names, kinds and options, which tells apart networks whose weights fit each other."""
+    layers = model.named_modules()
+    return zlib.crc32(repr([(name, type(layer).__name__, layer.extra_repr()) for name, layer in layers]).encode())
 
 
 def is_own(client: Client, model: TrainedModel, start: Extractor) -> bool:

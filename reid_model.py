@@ -208,8 +208,9 @@ class TrainedModel(nn.Module):
             images = Images(sources_of(images), self.spec.size, centre_crop=self.spec.centre_crop)
         features = next(self.parameters()).new_empty(len(images), self.extractor.dim)
         chunks = [range(i, min(i + batch_size, len(images))) for i in range(0, len(images), batch_size)]
+        model = copy.deepcopy(self).eval() if self.training else self  # or a feature would depend on its batch
         for chunk, pixels in zip(chunks, ahead(images.read, chunks, images.workers), strict=True):
-            features[chunk.start : chunk.stop] = self(to_input(pixels.to(features.device)))
+            features[chunk.start : chunk.stop] = model(to_input(pixels.to(features.device)))
         return features
 
     @torch.no_grad()

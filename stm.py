@@ -31,5 +31,7 @@ class STM(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.mu_hat.shape[1:] not in (x.shape[2:], (1, 1)):
+            raise ValueError(f"the STM's size is {tuple(self.mu_hat.shape[1:])}, and the images' {tuple(x.shape[2:])}")
         mu, sigma = channel_statistics(x)
         return (x - mu) / (sigma + self.eps) * self.sigma_hat + self.mu_hat  # [B, C, H, W]
