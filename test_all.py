@@ -1,7 +1,9 @@
 """The papers, equation by equation. Run as a script, it runs the whole suite: python test_all.py"""
 
 import copy
+import importlib.util
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -311,4 +313,7 @@ def test_at_inference_a_feature_does_not_depend_on_its_batch():
 
 
 if __name__ == "__main__":
-    sys.exit(pytest.main(sys.argv[1:] or [str(Path(__file__).parent / name) for name in ("test_all.py", "tests")]))
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the workers, of which there is one a core if pytest-xdist is installed
+    workers = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"] if importlib.util.find_spec("xdist") else []
+    everything = [str(Path(__file__).parent / name) for name in ("test_all.py", "tests")]
+    sys.exit(pytest.main(sys.argv[1:] or [*workers, *everything]))
