@@ -51,7 +51,10 @@ def copy_layer(layer: Any, memo: dict[int, Any]) -> Any:
 
 class InstanceNorm(nn.Module):
     """Gives every map [B, C, H, W] the mean style of the maps seen in training. Unlike `nn.InstanceNorm2d`, it so hands
-    a pretrained stage the channel statistics that it expects, from the first step on."""
+    a pretrained stage the channel statistics that it expects, from the first step on.
+
+    Any channels after the first `channels` pass unchanged, as in IBN-Net (Pan et al., ECCV 2018).
+    """
 
     total: Tensor
     weight: Tensor
@@ -63,6 +66,12 @@ class InstanceNorm(nn.Module):
         self.register_buffer("weight", torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
+        channels = self.total.shape[1]
+        if channels == x.shape[1]:
+            return self.restyled(x)
+        return torch.cat([self.restyled(x[:, :channels]), x[:, channels:]], 1)
+
+    def restyled(self, x: Tensor) -> Tensor:
         full = x.to(torch.promote_types(x.dtype, torch.float32))
         mu = F.avg_pool2d(full, x.shape[2:])
         sigma = (F.avg_pool2d((full - mu).square(), x.shape[2:]) + 1e-5).sqrt()

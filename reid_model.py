@@ -95,7 +95,8 @@ class Extractor(nn.Module):
         self.dim = self.channels[-1] * spec.stripes * (2 if spec.highlighter else 1)
         self.stages = nn.ModuleList(stages[:kept])
         self.stages[: spec.freeze].requires_grad_(False).eval()
-        self.instance_norm = backbones.InstanceNorm(channels[0]) if spec.instance_norm else None
+        normalised = [width // part for width, part in zip(self.channels[:-1], (1, 2), strict=False)]
+        self.instance_norms = nn.ModuleList(backbones.InstanceNorm(width) for width in normalised if spec.instance_norm)
         self.snr = nn.ModuleList(SNR(channels) for channels in self.channels[:-1] if spec.snr)
         self.highlighter = Highlighter(self.channels[-1]) if spec.highlighter else None
         self.neck = nn.BatchNorm1d(self.dim, affine=False) if spec.task == "reid" and spec.neck else nn.Identity()
@@ -119,8 +120,8 @@ class Extractor(nn.Module):
         for number, stage in enumerate(list(self.stages)[:stages], 1):
             with torch.autocast("cuda" if x.is_cuda else "cpu", dtype, half, cache_enabled=False):
                 x = stage(x)
-            if number == 1 and self.instance_norm is not None:
-                x = self.instance_norm(x)
+            if number <= len(self.instance_norms):
+                x = self.instance_norms[number - 1](x)
             if number <= len(self.snr):
                 x, pools = self.snr[number - 1](x)
                 snr_pools.append(pools)

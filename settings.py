@@ -138,7 +138,8 @@ class Settings:
     mine: bool = flag("ingredients", False, "half of a batch's identities are near neighbours of the others; needs --prototypes")
     gem: float = flag("ingredients", 1.0, "pool by the generalised mean of this power; 1 is the average", type=number(float, 1, 8), metavar="P")
     freeze: int = flag("ingredients", 0, "keep this many of the first stages as they were pretrained", type=int, choices=(0, 1, 2, 3))
-    instance_norm: bool = flag("ingredients", False, "after stage 1, give every image the training images' mean style")
+    instance_norm: bool = flag("ingredients", False, "give every image the training images' mean style, after stage 1 and in half of the channels after stage 2")
+    neck: bool = flag("ingredients", True, "for re-ID, the pooled feature goes through a BatchNorm")
     # fmt: on
 
     def steps(self, images: int) -> int:

@@ -15,7 +15,7 @@ from recipe import FedStyle2
 from reid_model import Extractor, Spec, load_model
 from settings import as_flag, resolve
 
-INGREDIENTS = dict(prototypes=True, gem=3.0, freeze=1, instance_norm=True, optimizer="adamw", lr=1e-3)
+INGREDIENTS = dict(prototypes=True, gem=3.0, freeze=1, instance_norm=True, neck=False, optimizer="adamw", lr=1e-3)
 
 
 def plain_loss(features, labels, kept):
@@ -80,6 +80,20 @@ def test_instance_norm_gives_every_map_the_mean_style_of_training():
     norm.train()(x)
     sigma, mu = (part.mean(0) for part in torch.std_mean(x, (2, 3), correction=0))
     assert_close(norm.eval()(3 * x[:1] + 7), F.instance_norm(x[:1], weight=sigma, bias=mu), atol=1e-4, rtol=0)
+
+
+def test_instance_norm_takes_all_of_stage_1_and_half_of_stage_2():
+    torch.manual_seed(0)
+    extractor, x = Extractor(Spec("tiny", (64, 32), instance_norm=True)), torch.randn(4, 3, 64, 32)
+    alike = [(extractor.maps(x, stages).mean((2, 3)).std(0) < 1e-5).tolist() for stages in (1, 2, 3)]
+    assert alike == [[True] * 32, [True] * 32 + [False] * 32, [False] * 128]
+
+
+def test_without_a_neck_the_feature_is_the_pooled_map(reid, out):
+    assert main(reid, "--method", "fedpav", "--no-neck", "--out", out) == 0
+    model = load_model(out / "model.pt")
+    x = torch.randn(2, 3, *model.spec.size)
+    assert_close(model(x), model.extractor.maps(x).mean((2, 3)))
 
 
 @pytest.mark.parametrize("method", METHODS)
