@@ -273,9 +273,9 @@ def run_checks(device: torch.device, precision: str) -> bool:
 def expected_length(s: Settings, device: torch.device, repeats: int) -> str:
     """Without a GPU, a batch of 8 is timed and scaled up."""
     timed = s if device.type == "cuda" else replace(s, batch_size=min(s.batch_size, 2 * s.instances))
-    _, milliseconds, _, memory = alone(time_step, timed, repeats if device.type == "cuda" else 1)
-    steps = 3 * s.rounds * s.steps(0)
-    minutes = float(milliseconds.split()[0]) * s.batch_size / timed.batch_size * steps / 60_000
+    _, timing, _, memory = alone(time_step, timed, repeats if device.type == "cuda" else 1)
+    steps, milliseconds = 3 * s.rounds * s.steps(0), timing.split()[0]
+    minutes = float(milliseconds) * s.batch_size / timed.batch_size * steps / 60_000
     length = f"{minutes:.0f} minutes" if minutes < 180 else f"{minutes / 60:.0f} hours"
     return (
         f"A DACS step on {timed.batch_size} images takes {milliseconds} ms and {memory} GB in "

@@ -137,7 +137,7 @@ def make_parser(argv: Sequence[str] = (), method: Any = None) -> Parser:
     for name, help in {
         "demo": "generate toy domains and train on them; add --task classification for that form",
         "small": "the tiny backbone from scratch, on small images: minutes on one CPU thread",
-        "medium": "a pretrained ResNet-18 on small images: seconds on a GPU, 5 to 30 minutes on one CPU thread",
+        "medium": "a pretrained ResNet-18 on small images: minutes to an hour on one CPU thread",
     }.items():
         presets.add_argument(f"--{name}", dest="preset", action="store_const", const=name, help=help)
     modes.add_argument(
