@@ -186,7 +186,7 @@ def load_backbone(extractor: Extractor, state: State, source: str) -> None:
     if wrong:
         advice = cure(backbone)
         if wrong == ["patches.pos_embedding"]:
-            advice = "Pass the --size and --vit-stride that they were trained with."
+            advice = "Pass the --size that they were trained with. Their patch stride must be 12, as ours is."
         elif (gone := re.match(r"layer([2-4])", wrong[0])) and all(key < gone[0] for key in state if key in wanted):
             advice = f"They end early: pass --last-stage {int(gone[1]) - 1}."
         raise UserError(

@@ -284,7 +284,7 @@ def test_every_form_of_a_vit_gives_the_features_of_a_literal_one(tmp_path):
         torch.save(content, path)
         load_backbone(extractor, read_weights(path, "vit"), path)
         assert_close(extractor(x), literal_vit(timm, x, 1e-12), atol=2e-3, rtol=0)
-    with pytest.raises(UserError, match="--size and --vit-stride"):
+    with pytest.raises(UserError, match="--size that they were trained with"):
         load_backbone(extractor, vit_files(129)[0], path)
     with pytest.raises(UserError, match=r"do not fit.*has embeddings\.cls_token"):
         load_backbone(extractor, {"embeddings.cls_token": timm["cls_token"]}, path)
