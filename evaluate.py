@@ -119,9 +119,11 @@ def cmc_map(
 
 
 def standardise_by_camera(features: Tensor, cameras: Any, prior: float = 10.0) -> Tensor:
-    """Give each camera's features [N, D] zero mean and unit variance. That uses the unlabelled images being searched,
-    so a score with it is not domain generalization. A camera counts `prior` images of the overall statistics among its
-    own, or one with a single image would lose it."""
+    """Give each camera's features [N, D] zero mean and the variance of all of them. Unit variance would turn the
+    dimensions that a model has silenced into noise as loud as the rest.
+
+    This uses the unlabelled images being searched, so a score with it is not domain generalization. A camera counts
+    `prior` images of the overall statistics among its own, or one with a single image would lose it."""
     codes = torch.from_numpy(np.unique(_array(cameras), return_inverse=True)[1]).to(features.device)
     overall_var, overall_mean = torch.var_mean(features, 0, correction=0)
     result = torch.empty_like(features)
@@ -129,7 +131,7 @@ def standardise_by_camera(features: Tensor, cameras: Any, prior: float = 10.0) -
         own = features[codes == camera]
         mean = (own.sum(0) + prior * overall_mean) / (len(own) + prior)
         var = ((own - mean).square().sum(0) + prior * overall_var) / (len(own) + prior)
-        result[codes == camera] = (own - mean) / (var + 1e-12).sqrt()
+        result[codes == camera] = (own - mean) * (overall_var / (var + 1e-12)).sqrt()
     return result
 
 

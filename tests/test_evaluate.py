@@ -100,3 +100,18 @@ def test_accuracy():
 def test_accuracy_needs_one_prediction_for_each_label(predictions, labels):
     with pytest.raises(ValueError, match="predictions for"):
         accuracy(predictions, labels)
+
+
+@pytest.mark.parametrize("cameras", [1, 3])
+@pytest.mark.parametrize("noise", [0.0, 1e-3])
+def test_standardising_by_camera_removes_its_bias_and_leaves_quiet_dimensions_quiet(cameras, noise):
+    rng = np.random.default_rng(0)
+    ids, cams = rng.integers(30, size=600), rng.integers(cameras, size=600)
+    signal = rng.normal(size=(30, 8))[ids] + 0.1 * rng.normal(size=(600, 8)) + 3 * rng.normal(size=(3, 8))[cams]
+    features = torch.from_numpy(np.hstack([signal, 0.5 + noise * rng.normal(size=(600, 200))]))
+
+    def score(x):
+        return cmc_map(x[:100], x[100:], ids[:100], ids[100:], np.zeros(100), np.ones(500)).mAP
+
+    assert score(evaluate.standardise_by_camera(features, cams)) > 0.95
+    assert score(features) > 0.95 if cameras == 1 else score(features) < 0.6

@@ -125,14 +125,15 @@ def test_a_finished_run_takes_more_targets_without_training(plain, out, monkeypa
     assert list(run.train(resume=True, out=out, target=["t", "c"]).targets) == list(result(out)["targets"]) == [*"tc"]
 
 
-def test_camera_norm_is_each_cameras_z_score_and_is_marked(reid, classification, plain, data, out, capsys):
+def test_camera_norm_aligns_each_cameras_statistics_and_is_marked(reid, classification, plain, data, out, capsys):
     paths = [path for split in ("query", "bounding_box_test") for path in sorted((data / "t" / split).iterdir())]
     people, cameras = (np.array([path.name[part] for path in paths]) for part in (slice(4), slice(5, 7)))
     features = load_model(plain / "model.pt").embed(paths).double().numpy()
     overall_mean, overall_var = features.mean(0), features.var(0)
     for rows in (cameras == "c1", cameras == "c2"):  # each has 6 images, and counts 10 of the overall statistics
         centred = features[rows] - (6 * features[rows].mean(0) + 10 * overall_mean) / 16
-        features[rows] = centred / np.sqrt((6 * np.square(centred).mean(0) + 10 * overall_var) / 16 + 1e-12)
+        variance = (6 * np.square(centred).mean(0) + 10 * overall_var) / 16
+        features[rows] = centred * np.sqrt(overall_var / (variance + 1e-12))
     expected = cmc_map(*(part for each in (features, people, cameras) for part in (each[:6], each[6:]))).mAP
     assert main(reid, "--camera-norm", "--out", out) == 0
     assert "seen the target's unlabelled images" in capsys.readouterr().out and same_state(weights(out), weights(plain))
