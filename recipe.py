@@ -69,7 +69,7 @@ class FedStyle2(WithPrototypes):
         rounds = s.rounds
         if s.task == "reid":
             recipe |= dict(prototypes=True, mine=True, gem=3.0, stripes=min(6, s.map_rows), neck=False, cosine=True)
-            recipe |= dict(weighting="identities", pad_edge=True, iters=max((s.iters or 0) // 3, 1))
+            recipe |= dict(whiten=True, weighting="identities", pad_edge=True, iters=max((s.iters or 0) // 3, 1))
             rounds *= 9
         return recipe | dict(rounds=rounds, warmup=5)
 

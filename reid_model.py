@@ -25,6 +25,7 @@ from augment import to_input
 from losses import Output, local_loss
 from snr import SNR, causality_loss
 from stm import channel_statistics
+from whitening import Whitening
 
 Restyle = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # (maps, labels, stage) -> (maps, labels)
 CAUSALITY_WEIGHT = 0.01
@@ -54,6 +55,7 @@ class Spec:
     freeze: int = 0
     instance_norm: bool = False
     gem: float = 1.0
+    whiten: bool = False
 
 
 def layout(device: torch.device) -> torch.memory_format:
@@ -100,6 +102,7 @@ class Extractor(nn.Module):
         self.snr = nn.ModuleList(SNR(channels) for channels in self.channels[:-1] if spec.snr)
         self.highlighter = Highlighter(self.channels[-1]) if spec.highlighter else None
         self.neck = nn.BatchNorm1d(self.dim, affine=False) if spec.task == "reid" and spec.neck else nn.Identity()
+        self.whitening = Whitening(self.dim) if spec.whiten else None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def train(self, mode: bool = True) -> Extractor:
@@ -146,7 +149,13 @@ class Extractor(nn.Module):
         pooled = self.pool(maps)
         if self.highlighter is not None:
             pooled = torch.cat([pooled, self.pool(self.highlighter.highlight(maps, labels))], 1)
-        return self.neck(pooled)
+        features = self.neck(pooled)
+        if self.whitening is not None and self.training and labels is not None:
+            self.whitening.observe(self.scaled(features.detach()), labels)
+        return features
+
+    def scaled(self, features: Tensor) -> Tensor:
+        return F.normalize(features) if self.spec.cosine and self.spec.task == "reid" else features
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.maps(x))
@@ -190,6 +199,7 @@ class TrainedModel(nn.Module):
         self.classifier = nn.Linear(extractor.dim, len(classes)) if classes else None
         self.built_by: dict[str, Any] | None = None  # the settings of the method, if the network is its own
         self.round: int | None = None  # after which it was made
+        self.fit_whitening()
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -197,7 +207,18 @@ class TrainedModel(nn.Module):
         features = self.extractor(x)
         if self.spec.flip_test:
             features = (features + self.extractor(x.flip(3))) / 2
-        return F.normalize(features) if self.spec.cosine and self.spec.task == "reid" else features
+        if self.extractor.whitening is not None:
+            features = self.extractor.whitening(self.extractor.scaled(features))
+        return self.extractor.scaled(features)
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        outcome = super().load_state_dict(*arguments, **options)
+        self.fit_whitening()
+        return outcome
+
+    def fit_whitening(self) -> None:
+        if self.extractor.whitening is not None:
+            self.extractor.whitening.fit()
 
     @torch.no_grad()
     def embed(self, images: Any, batch_size: int = 64) -> Tensor:

@@ -140,6 +140,7 @@ class Settings:
     freeze: int = flag("ingredients", 0, "keep this many of the first stages as they were pretrained", type=int, choices=(0, 1, 2, 3))
     instance_norm: bool = flag("ingredients", False, "give every image the training images' mean style, after stage 1 and in half of the channels after stage 2")
     neck: bool = flag("ingredients", True, "for re-ID, the pooled feature goes through a BatchNorm")
+    whiten: bool = flag("ingredients", False, "for re-ID, distances count less what varies within an identity at the sources; training is unchanged")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -297,6 +298,8 @@ def validated(s: Settings) -> Settings:
         raise UserError(
             "--prototypes is for re-ID: they stay at their site, so they could not classify. Drop the flag."
         )
+    if s.whiten and s.task != "reid":
+        raise UserError("--whiten is for re-ID: a classifier compares no distances. Drop the flag.")
     if s.mine and not s.prototypes:
         raise UserError("--mine finds neighbours by their prototypes. Add --prototypes, or --no-mine.")
     if s.stripes > s.map_rows:

@@ -152,7 +152,7 @@ def test_the_code_in_the_docs_runs_from_method_to_onnx(reid, tmp_path, out, monk
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.DOTALL)
-    every_part = dict(iters=1, device="cpu", input_norm=True, stripes=2, cosine=True, flip_test=True)
+    every_part = dict(iters=1, device="cpu", input_norm=True, stripes=2, cosine=True, flip_test=True, whiten=True)
     monkeypatch.setattr(run, "train", partial(run.train, **every_part))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text("\n".join(blocks))
@@ -173,7 +173,7 @@ def test_the_code_in_the_docs_runs_from_method_to_onnx(reid, tmp_path, out, monk
 
 
 def test_the_model_and_the_samplers_need_no_support_files(tmp_path):
-    for name in ("reid_model", "backbones", "attention", "augment", "losses", "snr", "stm", "data"):
+    for name in ("reid_model", "backbones", "attention", "augment", "losses", "snr", "stm", "whitening", "data"):
         shutil.copy(ROOT / f"{name}.py", tmp_path)
     (tmp_path / "use.py").write_text(
         "import numpy as np, torch, data, reid_model as r\n"

@@ -13,6 +13,7 @@ from helpers import ONE_THREAD, ROOT, result, words
 import setup
 
 PIECES = ["stm", "losses", "style", "attention", "evaluate", "augment", "snr", "perturb", "federated"]
+PIECES += ["prototypes", "whitening"]
 
 
 def python(*arguments, **options):

@@ -16,6 +16,7 @@ from reid_model import Extractor, Spec, load_model
 from settings import as_flag, resolve
 
 INGREDIENTS = dict(prototypes=True, gem=3.0, freeze=1, instance_norm=True, neck=False, optimizer="adamw", lr=1e-3)
+INGREDIENTS |= dict(whiten=True)
 
 
 def plain_loss(features, labels, kept):
@@ -105,6 +106,7 @@ def test_every_method_takes_the_ingredients(method):
         assert all(value.isfinite() for value in client.train().step(*batch()).values())
     assert same_state(stages[0], first) and not same_state(stages[1], second)
     assert client.model.classifier.weight.any(1).tolist() == [True, True, False, False, False]
+    assert client.model.extractor.whitening.sketch.any()
     assert client.fixed_step == METHODS[method].fixed_step
 
 

@@ -82,7 +82,10 @@ def test_a_rate_that_diverges_gives_no_score(task, iters, message, request, out,
     assert not (out / "result.json").exists() and not (out / "model.pt").exists()
 
 
-@pytest.mark.parametrize("task", [["reid"], ["reid", "--cosine"], ["reid", "--camera-norm"], ["classification"]])
+@pytest.mark.parametrize(
+    "task",
+    [["reid"], ["reid", "--cosine"], ["reid", "--cosine", "--whiten"], ["reid", "--camera-norm"], ["classification"]],
+)
 @pytest.mark.parametrize("scale", [1e22, torch.nan])  # finite features whose squares are not; and worse
 def test_a_saved_model_that_has_diverged_gives_no_score(task, scale, data, request, out, capsys):
     assert main(request.getfixturevalue(task[0]), task[1:], "--rounds", 0, "--out", out) == 0
