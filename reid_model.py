@@ -57,6 +57,10 @@ class Spec:
     gem: float = 1.0
     whiten: bool = False
 
+    def scaled(self, features: Tensor) -> Tensor:
+        """To unit length, where retrieval is by cosine distance."""
+        return F.normalize(features) if self.cosine and self.task == "reid" else features
+
 
 def layout(device: torch.device) -> torch.memory_format:
     """Channels-last is the faster one, but on MPS its pooling and BatchNorm have given wrong gradients."""
@@ -151,11 +155,8 @@ class Extractor(nn.Module):
             pooled = torch.cat([pooled, self.pool(self.highlighter.highlight(maps, labels))], 1)
         features = self.neck(pooled)
         if self.whitening is not None and self.training and labels is not None:
-            self.whitening.observe(self.scaled(features.detach()), labels)
+            self.whitening.observe(self.spec.scaled(features.detach()), labels)
         return features
-
-    def scaled(self, features: Tensor) -> Tensor:
-        return F.normalize(features) if self.spec.cosine and self.spec.task == "reid" else features
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.maps(x))
@@ -208,8 +209,8 @@ class TrainedModel(nn.Module):
         if self.spec.flip_test:
             features = (features + self.extractor(x.flip(3))) / 2
         if self.extractor.whitening is not None:
-            features = self.extractor.whitening(self.extractor.scaled(features))
-        return self.extractor.scaled(features)
+            features = self.extractor.whitening(self.spec.scaled(features))
+        return self.spec.scaled(features)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
         outcome = super().load_state_dict(*arguments, **options)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from data import Loader
 from domain import Domain, Sample
@@ -101,9 +100,7 @@ class Target:
         if self.camera_norm:
             recorded = [sample.camera for split in self.splits for sample in split.samples]
             features = standardise_by_camera(torch.cat([query, gallery]), recorded)
-            query, gallery = (F.normalize(features) if model.spec.cosine else features).split(
-                [len(query), len(gallery)]
-            )
+            query, gallery = model.spec.scaled(features).split([len(query), len(gallery)])
         cameras = [[self.camera(sample) for sample in split.samples] for split in self.splits]
         found = cmc_map(query, gallery, labels[0], labels[1], cameras[0], cameras[1])
         ranks = {f"rank{k}": 100 * float(found.cmc[k - 1]) for k in (1, 5, 10)}
