@@ -137,6 +137,23 @@ def test_only_pretrained_stages_are_frozen():
 
 
 @pytest.mark.parametrize(
+    ("given", "stages", "dim"),
+    [
+        ({}, 3, 6 * 1024),
+        ({"backbone": "resnet18"}, 3, 6 * 256),
+        ({"last_stage": 4}, 4, 6 * 2048),
+        ({"backbone": "vit"}, 4, 768),
+        ({"task": "classification"}, 4, 512),
+    ],
+)
+def test_a_resnet_for_re_id_ends_at_stage_3_unless_told_otherwise(given, stages, dim):
+    s = resolve({"sources": ["a"]} | given, method_defaults=FedStyle2.defaults)
+    with torch.device("meta"):
+        extractor = Extractor(Spec(s.backbone, s.size, s.task, stripes=s.stripes, last_stage=s.last_stage))
+    assert (len(extractor.stages), extractor.dim) == (stages, dim)
+
+
+@pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--mine", "Add --prototypes"),
