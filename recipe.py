@@ -56,7 +56,9 @@ def with_prototypes(method: type[Client], mine: bool) -> type[Client]:
     return type(method.__name__, (WithPrototypes, method), {"fixed_step": method.fixed_step})
 
 
-class FedStyle2(WithPrototypes):
+class FedStyle2(Client):
+    """It leaves out `--prototypes`, which fall behind the classifier and triplets as a run gets longer."""
+
     fixed_step = True
 
     @classmethod
@@ -68,7 +70,7 @@ class FedStyle2(WithPrototypes):
         recipe |= dict(freeze=int(pretrained), instance_norm=convolutional)
         rounds = s.rounds
         if s.task == "reid":
-            recipe |= dict(prototypes=True, mine=True, gem=3.0, stripes=min(6, s.map_rows), neck=False, cosine=True)
+            recipe |= dict(gem=3.0, stripes=min(6, s.map_rows), neck=False, cosine=True)
             recipe |= dict(whiten=True, weighting="identities", pad_edge=True, iters=max((s.iters or 0) // 3, 1))
             if s.backbone.startswith("resnet"):
                 recipe["last_stage"] = 3  # at 256x128 too, stage 4 costs more than the rest and lowers the score

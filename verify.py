@@ -80,6 +80,7 @@ def batch_of(number: int, like: Tensor) -> tuple[Tensor, Tensor]:
 def ready_client(method: str, device: str, precision: str, dtype: torch.dtype) -> Client:
     kind = find_method(method)
     given = CASE | {"method": method, "device": device, "precision": precision}
+    given["prototypes"] = method == "fedstyle2"  # the others check the usual loss
     s = resolve(given, method_defaults=kind.defaults, own_flags=own_flags(kind))
     client = new_client(kind, starting_extractor(kind, s), 6, s, Turn(first=False), pick_device(s)).to(dtype)
     with torch.no_grad():

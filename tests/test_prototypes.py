@@ -1,4 +1,4 @@
-"""`--method fedstyle2` and its ingredients."""
+"""`--method fedstyle2`, its ingredients, and prototypes."""
 
 import numpy as np
 import pytest
@@ -115,7 +115,7 @@ def test_prototypes_stay_at_home(reid, out, monkeypatch):
     monkeypatch.setattr(
         Server, "receive", lambda self, upload, share: sent.update(upload) or receive(self, upload, share)
     )
-    assert main(reid, "--method", "fedstyle2", "--out", out) == 0
+    assert main(reid, "--method", "fedstyle2", "--prototypes", "--mine", "--out", out) == 0
     assert sent == {f"model.{key}" for key in weights(out)} and all(".extractor." in key for key in sent)
     assert_close(private(out, 0)["model.classifier.weight"].norm(dim=1).max(), torch.tensor(1.0))
 
