@@ -73,7 +73,7 @@ class FedStyle2(Client):
             recipe |= dict(gem=3.0, stripes=min(6, s.map_rows), neck=False, cosine=True)
             recipe |= dict(whiten=True, weighting="identities", pad_edge=True, iters=max((s.iters or 0) // 3, 1))
             if s.backbone.startswith("resnet"):
-                recipe["last_stage"] = 3  # at 256x128 too, stage 4 costs more than the rest and lowers the score
+                recipe["last_stage"] = 3  # at 256x128 too, stage 4 costs more than the rest and scored no better
             rounds *= 9
         return recipe | dict(rounds=rounds, warmup=5)
 
