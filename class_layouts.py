@@ -69,6 +69,7 @@ def read_lists(domain: Domain, root: Folder) -> dict[str, list[Sample]] | None:
         return None
     domain.lists += lists.values()
     domain.layout += " with PACS split lists" if kfold else " with split lists"
+    domain.validation = listed.get("val") or listed.get("crossval", [])
     everything = list({sample for samples in listed.values() for sample in samples})
     return {"train": listed.get("train", []), "test": everything if kfold else listed.get("test", everything)}
 
@@ -81,7 +82,8 @@ def class_folders(root: Folder) -> Domain:
         train = read_classes(domain, root.folder("train", "full"))
         test = read_classes(domain, root.folder("test"))
         domain.layout += ", tested on test/" if test else ", tested on all splits"
-        test = test or train + read_classes(domain, root.folder("val", "crossval", "validation"))
+        domain.validation = read_classes(domain, root.folder("val", "crossval", "validation"))
+        test = test or train + domain.validation
         domain.splits = {"train": train, "test": test}
         if others := [f.name for f in root.folders if plain(f.name) not in SPLIT_FOLDERS and any(f.walk())]:
             domain.notes.append(f"the images in {some(others)} are not used, since they are in no split's folder")

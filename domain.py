@@ -32,6 +32,8 @@ class Domain:
     task_is_a_guess: bool = False
     doubt: str = ""  # why this reading is implausible; `read_domain` then refuses it
     lists: list[Path] = field(default_factory=list)  # the split lists that were used
+    # Its own validation split, if it has one. For re-ID these images are in `splits["train"]` too; for classes, not.
+    validation: list[Sample] = field(default_factory=list)
 
     def cameras(self) -> set[str]:
         """The cameras recorded for the query and the gallery. It is empty if the data does not say them."""

@@ -271,7 +271,7 @@ def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str 
     if not any(domain.splits.values()) and not domain.misnamed:
         raise nothing_in(name, domain.root, "".join(f"{note}. " for note in domain.notes))
     check_plausible(domain)
-    for samples in domain.splits.values():  # one order, however the file system or a list had them
+    for samples in (*domain.splits.values(), domain.validation):  # one order, however the file system or a list had them
         samples.sort(key=lambda s: (natural(s.label), natural(s.camera), fold(os.path.basename(s.path)), s.path))
     if (domain.root / GENERATED).is_file():
         domain.layout += ", generated data"

@@ -127,7 +127,9 @@ def split_folders(root: Folder, reid: bool = False) -> Domain | None:
             read_split(domain, split, folder)
     validation = root.folder("val", "validation")
     if validation and folders["train"] not in (validation, root.folder("train_all"), root.folder("trainval")):
+        trained = len(domain.splits["train"])
         read_split(domain, "train", validation)
+        domain.validation = domain.splits["train"][trained:]
     if domain.layout == PER_CAMERA:
         domain.task_is_a_guess = bool(domain.doubt) and not only_reid
         if domain.splits["gallery"] and not folders["query"]:
@@ -241,6 +243,7 @@ def msmt17(root: Folder) -> Domain | None:
             for file, identity in read_list(path, folder.unwrapped()):
                 if named := parse_name(file):
                     domain.splits["train" if part == "train" else name].append(named._replace(label=identity))
+                    domain.validation += domain.splits["train"][-1:] if name == "val" else []
                 else:
                     domain.misnamed.append(f"{file} (its name does not say its camera, as MSMT17's do)")
     return domain
