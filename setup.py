@@ -1,5 +1,6 @@
 """Packaging. The checkout is flat, and an install is the one package `fedstyle`: as each module is copied into it,
-`from stm import STM` becomes `from fedstyle.stm import STM`. Any other file beside the modules stays behind."""
+`from stm import STM` becomes `from fedstyle.stm import STM`, and deploy/ becomes `fedstyle.deploy`. Any other file
+beside the modules stays behind."""
 
 import ast
 import shutil
@@ -10,11 +11,19 @@ from setuptools import setup
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
-ENTRIES = ["run", "sweep", "figures", "bench"]  # the package is these and all that they import
+ENTRIES = ["run", "sweep", "figures", "bench"]  # the package is these, deploy/, and all that they import
+
+
+def deployed() -> set[str]:
+    return {f"deploy.{path.stem}".removesuffix(".__init__") for path in ROOT.glob("deploy/*.py")}
+
+
+def file_of(module: str) -> str:
+    return "deploy/__init__.py" if module == "deploy" else f"{module.replace('.', '/')}.py"
 
 
 def is_ours(name: str) -> bool:
-    return f"{name}.py" in {path.name for path in ROOT.glob("*.py")} - {"setup.py", "test_all.py"}
+    return name in ({path.stem for path in ROOT.glob("*.py")} - {"setup", "test_all"}) | deployed()
 
 
 def is_here(name: str) -> bool:
@@ -41,15 +50,16 @@ def packaged(node: ast.Import | ast.ImportFrom) -> str:
 
 def convert(module: str) -> tuple[bytes, set[str]]:
     """The module as it is installed, and those of ours that it imports."""
-    source = (ROOT / f"{module}.py").read_bytes()
+    source = (ROOT / file_of(module)).read_bytes()
     lines, needed = source.splitlines(keepends=True), set()
     nodes: list[Any] = [node for node in ast.walk(ast.parse(source)) if imported_by(node)]
     for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset), reverse=True):
         names = {name for name in imported_by(node) if name.startswith(".") or is_here(name)}
-        if names and (isinstance(node, ast.Call) or not all(map(is_ours, names))):
+        dotted = isinstance(node, ast.Import) and any("." in name for name in names)
+        if names and (dotted or isinstance(node, ast.Call) or not all(map(is_ours, names))):
             raise SystemExit(
-                f"{module}.py, line {node.lineno}: `{ast.unparse(node)}` would not work once installed. "
-                "Import a module that is beside it, with a plain import statement."
+                f"{file_of(module)}, line {node.lineno}: `{ast.unparse(node)}` would not work once installed. "
+                "Write `import MODULE` or `from MODULE import NAME`, and in deploy/ `from deploy import MODULE`."
             )
         if names:
             before, after = lines[node.lineno - 1][: node.col_offset], lines[node.end_lineno - 1][node.end_col_offset :]
@@ -59,7 +69,7 @@ def convert(module: str) -> tuple[bytes, set[str]]:
 
 
 def convert_all() -> dict[str, bytes]:
-    modules, waiting = {}, set(ENTRIES)
+    modules, waiting = {}, set(ENTRIES) | deployed()
     while waiting:
         module = waiting.pop()
         modules[module], needed = convert(module)
@@ -73,17 +83,17 @@ MODULES = sorted(convert_all())
 class BuildPackage(build_py):
     def find_package_modules(self, package: str, package_dir: str) -> list[tuple[str, str, str]]:
         """What a source distribution holds."""
-        return [(package, module, f"{module}.py") for module in MODULES]
+        return [(package, module, file_of(module)) for module in MODULES]
 
     def run(self) -> None:
         if self.editable_mode:
             raise SystemExit("fedstyle has no editable install. In a checkout, use `python run.py`; or `pip install .`")
         package = Path(self.build_lib, "fedstyle")
         shutil.rmtree(package, ignore_errors=True)  # an earlier build's
-        package.mkdir(parents=True)
+        (package / "deploy").mkdir(parents=True)
         (package / "__init__.py").write_text('"""Federated domain generalization."""\n')
         for module in MODULES:
-            (package / f"{module}.py").write_bytes(convert(module)[0])
+            (package / file_of(module)).write_bytes(convert(module)[0])
 
 
 if __name__ == "__main__":

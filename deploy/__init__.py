@@ -1,0 +1,1 @@
+"""Commands that take a model out of the laboratory. Only commands import these."""
