@@ -1,7 +1,8 @@
-"""Backbones, each as four stages. Inside a stage, layers keep the names that torchvision's weights use."""
+"""Backbones, each as four stages, and the table of them. Layers keep the names that their published weights use."""
 
 import copy
-from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 VIT_PATCH, VIT_WIDTH = 16, 768
-PLAIN_LAYERS = {"Conv2d", "BatchNorm2d", "ReLU", "MaxPool2d", "Sequential", "BasicBlock", "Bottleneck"}
 
 
 class Stage(nn.ModuleDict):
@@ -22,31 +22,6 @@ class Stage(nn.ModuleDict):
         for layer in self.values():
             x = layer(x)
         return x
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Stage":
-        return copy_layer(self, memo)
-
-
-def copy_layer(layer: Any, memo: dict[int, Any]) -> Any:
-    """`copy.deepcopy`, with a short cut through a ResNet's layers. Every turn starts with a copy of the network, and
-    the general way spends most of its time on each layer's dozen empty dicts of hooks."""
-    kind = type(layer)
-    plain = kind.__name__ in PLAIN_LAYERS and kind.__module__.startswith(("torch.nn.", "torchvision."))
-    if id(layer) in memo or not (plain or isinstance(layer, Stage)):
-        return copy.deepcopy(layer, memo)
-    twin = memo[id(layer)] = object.__new__(kind)
-    if kind is nn.BatchNorm2d:
-        memo |= {id(buffer): buffer.clone() for buffer in layer.buffers() if id(buffer) not in memo}
-    state = layer.__getstate__()
-    for name, value in state.items():
-        if name == "_modules":
-            state[name] = {key: copy_layer(child, memo) for key, child in value.items()}
-        elif type(value) in (dict, OrderedDict, set) and not value:
-            state[name] = type(value)()
-        elif type(value) not in (bool, int, float, str, type(None)):
-            state[name] = copy.deepcopy(value, memo)
-    vars(twin).update(state)
-    return twin
 
 
 class InstanceNorm(nn.Module):
@@ -94,6 +69,53 @@ def resnet(name: str, last_stride: int) -> tuple[list[Stage], list[int]]:
     first = Stage(conv1=net.conv1, bn1=net.bn1, relu=net.relu, maxpool=net.maxpool, layer1=net.layer1)
     stages = [first, Stage(layer2=net.layer2), Stage(layer3=net.layer3), Stage(layer4=net.layer4)]
     return stages, [net.fc.in_features // factor for factor in (8, 4, 2, 1)]
+
+
+class _IBN(nn.Module):
+    """InstanceNorm on the first half of the channels and BatchNorm on the others."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.IN, self.BN = nn.InstanceNorm2d(channels // 2, affine=True), nn.BatchNorm2d(channels // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, 1)
+        return torch.cat([self.IN(first), self.BN(second)], 1)
+
+
+class _NormalisedBottleneck(nn.Module):
+    """torchvision's `block`, which has no projection, with InstanceNorm between its sum and its last ReLU."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.conv1, self.bn1, self.conv2, self.bn2 = block.conv1, block.bn1, block.conv2, block.bn2
+        self.conv3, self.bn3, self.IN = block.conv3, block.bn3, nn.InstanceNorm2d(block.bn3.num_features, affine=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.bn1(self.conv1(x)).relu_()
+        residual = self.bn2(self.conv2(residual)).relu_()
+        return self.IN(x + self.bn3(self.conv3(residual))).relu()
+
+
+def _resnet(spec: Any, name: str | None = None) -> tuple[list[Any], list[int]]:
+    return resnet(name or spec.backbone, spec.last_stride or (1 if spec.task == "reid" else 2))
+
+
+def _ibn_a(spec: Any) -> tuple[list[Stage], list[int]]:
+    """IBN-Net (Pan et al., ECCV 2018), Fig. 3(b): IBN is the first norm of every block in stages 1 to 3."""
+    stages, channels = _resnet(spec, "resnet50")
+    for block in (*stages[0].layer1, *stages[1].layer2, *stages[2].layer3):
+        block.bn1 = _IBN(block.bn1.num_features)
+    return stages, channels
+
+
+def _ibn_b(spec: Any) -> tuple[list[Stage], list[int]]:
+    """Its Fig. 3(c): InstanceNorm follows the first convolution, and ends stages 1 and 2."""
+    stages, channels = _resnet(spec, "resnet50")
+    stages[0].bn1 = nn.InstanceNorm2d(64, affine=True)
+    for layer in (stages[0].layer1, stages[1].layer2):
+        layer[-1] = _NormalisedBottleneck(layer[-1])
+    return stages, channels
 
 
 def tiny() -> tuple[list[Stage], list[int]]:
@@ -168,3 +190,53 @@ def vit(size: tuple[int, int], stride: int, eps: float, drop_path: float = 0.0) 
         Stage(**blocks(6)),
         Stage(**blocks(9), ln=norm(VIT_WIDTH), token=ClassToken()),
     ], [VIT_WIDTH] * 4
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """All that the other files know of a backbone. The size of its maps is measured, by `reid_model.map_size`."""
+
+    family: str  # resnet, ibn, vit, scratch or timm; it says how weights.py reads a file's names
+    build: Callable[[Any], tuple[list[Stage], list[int]]]  # a reid_model.Spec -> the stages and their channels
+    imagenet: str | None = None  # what `--weights imagenet` gets: torchvision's name for the weights, or their address
+    on_hub: str | None = None  # weights for it on Hugging Face
+    convolutional: bool = True  # it has maps between its stages, to end at, normalise or restyle
+
+    @property
+    def pretrained(self) -> bool:
+        return self.family != "scratch"
+
+
+_IBN_NET = "https://github.com/XingangPan/IBN-Net/releases/download/v1.0/"
+BACKBONES = {
+    "resnet50": Backbone("resnet", _resnet, "ResNet50_Weights", "timm/resnet50.tv_in1k"),
+    "resnet18": Backbone("resnet", _resnet, "ResNet18_Weights", "microsoft/resnet-18"),
+    "resnet50-ibn-a": Backbone("ibn", _ibn_a, _IBN_NET + "resnet50_ibn_a-d9d0bb7b.pth"),
+    "resnet50-ibn-b": Backbone("ibn", _ibn_b, _IBN_NET + "resnet50_ibn_b-9ca61e85.pth"),
+    "tiny": Backbone("scratch", lambda spec: tiny()),
+    "convnet": Backbone("scratch", lambda spec: convnet()),
+    "vit": Backbone(
+        "vit",
+        lambda spec: vit(spec.size, spec.vit_stride, spec.vit_eps, spec.drop_path),
+        "ViT_B_16_Weights",
+        "google/vit-base-patch16-224",
+        convolutional=False,
+    ),
+}
+
+
+def backbone_of(name: str) -> Backbone:
+    """`name` is the value of `--backbone`."""
+    from errors import UserError
+
+    if name not in BACKBONES:
+        raise UserError(f"there is no --backbone {name}. Choose {', '.join(BACKBONES)} or timm:NAME.")
+    return BACKBONES[name]
+
+
+# Released names that nothing here uses any more.
+PLAIN_LAYERS = {"Conv2d", "BatchNorm2d", "ReLU", "MaxPool2d", "Sequential", "BasicBlock", "Bottleneck"}
+
+
+def copy_layer(layer: Any, memo: dict[int, Any]) -> Any:
+    return copy.deepcopy(layer, memo)

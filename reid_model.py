@@ -9,6 +9,7 @@ Only the calls that touch files import the support modules.
 from __future__ import annotations
 
 import copy
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -68,23 +69,41 @@ def layout(device: torch.device) -> torch.memory_format:
 
 
 def stages_of(spec: Spec) -> tuple[list[backbones.Stage], list[int]]:
-    if spec.backbone == "vit":
-        return backbones.vit(spec.size, spec.vit_stride, spec.vit_eps, spec.drop_path)
-    if spec.backbone.startswith("resnet"):
-        return backbones.resnet(spec.backbone, spec.last_stride or (1 if spec.task == "reid" else 2))
-    return {"tiny": backbones.tiny, "convnet": backbones.convnet}[spec.backbone]()
+    return backbones.backbone_of(spec.backbone).build(spec)
+
+
+@functools.cache
+@torch.no_grad()
+def map_size(spec: Spec) -> tuple[int, int]:
+    """The rows and columns of the backbone's last map, measured on a network that has shapes and no weights."""
+    with torch.random.fork_rng([]), torch.device("meta"):
+        stages = nn.Sequential(*stages_of(spec)[0][: spec.last_stage])
+        rows, columns = stages.eval()(torch.zeros(2, 3, *spec.size)).shape[2:]
+    return rows, columns
+
+
+def _check_stripes(stripes: int, rows: int) -> None:
+    if stripes > rows:
+        from errors import UserError
+
+        raise UserError(f"--stripes {stripes}: the network's last feature map has {rows} rows. Pass --stripes {rows}.")
+
+
+def as_stages(modules: Sequence[nn.Module], size: tuple[int, int]) -> tuple[list[backbones.Stage], list[int]]:
+    """Anyone's modules as stages, with the channels that they turn out to give."""
+    return _measured(modules, size)[:2]
 
 
 @torch.no_grad()
-def as_stages(modules: Sequence[nn.Module], size: tuple[int, int]) -> tuple[list[backbones.Stage], list[int]]:
-    """Anyone's modules as stages, with the channels that they turn out to give."""
+def _measured(modules: Sequence[nn.Module], size: tuple[int, int]) -> tuple[list[backbones.Stage], list[int], int]:
+    """The same, and the rows of the last map."""
     x, stages, channels = torch.zeros(2, 3, *size), [], []
     for module in modules:
         x = copy.deepcopy(module).eval()(x)
         as_map = {"as_map": nn.Unflatten(1, (x.shape[1], 1, 1))} if x.ndim == 2 else {}
         stages.append(backbones.Stage(own=module, **as_map))
         channels.append(x.shape[1])
-    return stages, channels
+    return stages, channels, x.shape[2] if x.ndim > 2 else 1
 
 
 class Extractor(nn.Module):
@@ -95,7 +114,12 @@ class Extractor(nn.Module):
 
     def __init__(self, spec: Spec, own_stages: Sequence[nn.Module] = ()) -> None:
         super().__init__()
-        stages, channels = as_stages(own_stages, spec.size) if own_stages else stages_of(spec)
+        if own_stages:
+            stages, channels, rows = _measured(own_stages, spec.size)
+            _check_stripes(spec.stripes, rows)
+        else:
+            stages, channels = stages_of(spec)
+        self.signed = bool(own_stages) or backbones.backbone_of(spec.backbone).family == "timm"  # may end in no ReLU
         kept = len(own_stages) or spec.last_stage
         self.spec, self.channels, self.bf16, self.fp16 = spec, channels[:kept], False, False
         self.dim = self.channels[-1] * spec.stripes * (2 if spec.highlighter else 1)
@@ -143,9 +167,16 @@ class Extractor(nn.Module):
     def pool(self, maps: Tensor) -> Tensor:
         """The mean of each horizontal stripe, to the power of `gem`: [B, C, H, W] -> [B, stripes * C]."""
         p = self.spec.gem if maps.shape[2:] != (1, 1) else 1  # a ViT's class token is pooled already, and has signs
-        return self.stripe_means(maps) if p == 1 else self.stripe_means(maps.clamp(min=1e-3) ** p) ** (1 / p)
+        if p == 1:
+            return self.stripe_means(maps)
+        pooled = self.stripe_means(maps.clamp(min=1e-3) ** p) ** (1 / p)
+        if self.signed:  # the negative half is pooled apart and subtracted, which for p = 1 would give the mean
+            negative = self.stripe_means((-maps).clamp(min=0) ** p)
+            pooled = pooled - torch.where(negative > 0, negative.clamp(min=1e-3**p) ** (1 / p), 0)
+        return pooled
 
     def stripe_means(self, maps: Tensor) -> Tensor:
+        _check_stripes(self.spec.stripes, maps.shape[2])
         rows = F.avg_pool2d(maps, (1, maps.shape[3]))  # unlike mean(), it hands back a channels-last gradient
         return torch.cat([stripe.mean((2, 3)) for stripe in rows.tensor_split(self.spec.stripes, 2)], 1)
 
@@ -225,8 +256,11 @@ class TrainedModel(nn.Module):
     def embed(self, images: Any, batch_size: int = 64) -> Tensor:
         """The features [N, D], on the model's device, of a folder, files, PIL images, arrays or tensors. Rows follow
         `images.sources_of(images)`."""
+        from errors import UserError
         from images import Images, ahead, sources_of
 
+        if batch_size < 1:
+            raise UserError(f"batch_size must be at least 1, not {batch_size}")
         if not isinstance(images, Images):
             images = Images(sources_of(images), self.spec.size, centre_crop=self.spec.centre_crop)
         features = next(self.parameters()).new_empty(len(images), self.extractor.dim)

@@ -20,16 +20,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from augment import MEAN, STD
+from backbones import BACKBONES, backbone_of
 from errors import UserError, some
 from reid_model import Extractor, Spec
 
 State = dict[str, Tensor]
-TORCHVISION = {"resnet50": "ResNet50_Weights", "resnet18": "ResNet18_Weights", "vit": "ViT_B_16_Weights"}
-ON_HUB = {  # the ResNets are torchvision's V1 weights; the ViT is the one that DACS's authors start from
-    "resnet50": "timm/resnet50.tv_in1k",
-    "resnet18": "microsoft/resnet-18",
-    "vit": "google/vit-base-patch16-224",
-}
 SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".tar", ".ckpt")
 WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|vit|extractor|stages\.\d(?!\.layers\.))\.")
 FIRST_LAYER = re.compile(
@@ -45,7 +40,7 @@ def pretrained_extractor(spec: Spec, source: str) -> Extractor:
     if source.lower() == "none":
         return Extractor(spec)
     state = read_weights(source, spec.backbone)
-    if spec.backbone == "vit" and "embeddings.cls_token" in state and not spec.vit_as_dacs:
+    if "embeddings.cls_token" in state and not spec.vit_as_dacs:
         spec = replace(spec, vit_eps=1e-12)
     extractor = Extractor(spec)
     load_backbone(extractor, state, source)
@@ -53,7 +48,8 @@ def pretrained_extractor(spec: Spec, source: str) -> Extractor:
 
 
 def cure(backbone: str) -> str:
-    hub = f"a Hugging Face name such as {ON_HUB[backbone]}, " if backbone in ON_HUB else ""
+    on_hub = backbone_of(backbone).on_hub
+    hub = f"a Hugging Face name such as {on_hub}, " if on_hub else ""
     return f"Give --weights a .pth or .safetensors file of a {backbone}, {hub}or 'none' to train from scratch."
 
 
@@ -69,20 +65,18 @@ def read_weights(source: str, backbone: str) -> State:
     path = Path(source).expanduser()
     if (path / "model.safetensors").is_file():
         path /= "model.safetensors"
-    if source == "imagenet" and backbone not in TORCHVISION:
+    if source == "imagenet" and not backbone_of(backbone).imagenet:
         raise UserError(f"there are no ImageNet weights for {backbone}. {cure(backbone)}")
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.endswith(SUFFIXES)
     if not (source == "imagenet" or on_hub or path.is_file()):
         raise UserError(f"--weights {source}: no such file. {cure(backbone)}")
     try:
         if source == "imagenet":
-            from torchvision.models import get_weight
-
-            weights = get_weight(f"{TORCHVISION[backbone]}.IMAGENET1K_V1")
-            return weights.get_state_dict(check_hash=True, weights_only=True)
+            return _imagenet_weights(str(backbone_of(backbone).imagenet))
         if not path.is_file():
             path = Path(optional("huggingface_hub").hf_hub_download(source, "model.safetensors"))
         content = optional("safetensors.torch").load_file(path) if path.suffix == ".safetensors" else unpickle(path)
+        _note_what_stays_behind(content, source)
         return network_in(tensors_in(content), source)
     except UserError:
         raise
@@ -91,6 +85,29 @@ def read_weights(source: str, backbone: str) -> State:
         raise UserError(
             f"the weights {source} could not be {problem} ({type(error).__name__}). {cure(backbone)}"
         ) from error
+
+
+def _imagenet_weights(name: str) -> State:
+    from torchvision.models import get_weight
+
+    if name.startswith("https://"):
+        return torch.hub.load_state_dict_from_url(name, map_location="cpu", check_hash=True, weights_only=True)
+    return get_weight(f"{name}.IMAGENET1K_V1").get_state_dict(check_hash=True, weights_only=True)
+
+
+def _note_what_stays_behind(content: Any, source: str) -> None:
+    """Of a run's own file: the trained parts of its extractor that are not the backbone."""
+    if not (isinstance(content, dict) and str(content.get("format")).startswith("fedstyle")):
+        return
+    keys = content.get("state") or content.get("server") or {}
+    parts = {key.partition("extractor.")[2].partition(".")[0] for key in keys} - {"", "stages"}
+    if parts:
+        names = ", ".join(sorted(part.replace("_", " ") for part in parts))
+        print(
+            f"note: --weights takes only the backbone of {source}, and leaves its {names}, so the run starts from "
+            "another model. To score that model itself, use --evaluate.",
+            file=sys.stderr,
+        )
 
 
 class _Ignored:
@@ -173,7 +190,7 @@ def network_in(tensors: State, source: str) -> State:
 def load_backbone(extractor: Extractor, state: State, source: str) -> None:
     backbone, theirs = extractor.spec.backbone, list(state)
     try:
-        state = as_vit(state, extractor, source) if backbone == "vit" else as_resnet(state)
+        state = as_vit(state, extractor, source) if backbone_of(backbone).family == "vit" else as_resnet(state)
     except (KeyError, IndexError, RuntimeError):  # too incomplete to convert, so it is refused below
         state = {}
     wanted = {key: value for stage in extractor.stages for key, value in stage.state_dict().items()}
@@ -299,3 +316,8 @@ def from_transformers(state: State, rescale: bool = True) -> State:
     converted["conv_proj.bias"] = converted["conv_proj.bias"] + (weight * (2 * mean - 1)).sum((1, 2, 3))
     converted["conv_proj.weight"] = weight * 2 * std
     return converted
+
+
+# Released names that nothing here uses any more.
+TORCHVISION = {name: row.imagenet for name, row in BACKBONES.items() if row.family in ("resnet", "vit")}
+ON_HUB = {name: row.on_hub for name, row in BACKBONES.items() if row.on_hub}
