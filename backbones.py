@@ -9,7 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import timm_backbones
+from augment import MEAN, STD
+
 VIT_PATCH, VIT_WIDTH = 16, 768
+_IMAGENET = (*MEAN, *STD)  # the scaling of every image that a network is given
 
 
 class Stage(nn.ModuleDict):
@@ -22,6 +26,19 @@ class Stage(nn.ModuleDict):
         for layer in self.values():
             x = layer(x)
         return x
+
+
+class _Rescale(nn.Module):
+    """From ImageNet's scaling of pixels to another: three means, then three standard deviations."""
+
+    def __init__(self, scaling: tuple[float, ...]) -> None:
+        super().__init__()
+        (our_mean, our_std), (mean, std) = torch.tensor([_IMAGENET, scaling]).view(2, 2, 3, 1, 1)
+        self.register_buffer("scale", our_std / std, persistent=False)
+        self.register_buffer("shift", (our_mean - mean) / std, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.scale + self.shift  # type: ignore[operator]
 
 
 class InstanceNorm(nn.Module):
@@ -103,6 +120,10 @@ def _resnet(spec: Any, name: str | None = None) -> tuple[list[Any], list[int]]:
 
 def _ibn_a(spec: Any) -> tuple[list[Stage], list[int]]:
     """IBN-Net (Pan et al., ECCV 2018), Fig. 3(b): IBN is the first norm of every block in stages 1 to 3."""
+    from errors import UserError
+
+    if max(spec.size) <= 16 and spec.last_stage > 2:
+        raise UserError("resnet50-ibn-a would normalise maps of one position at this size. Pass --size 32 16 or more.")
     stages, channels = _resnet(spec, "resnet50")
     for block in (*stages[0].layer1, *stages[1].layer2, *stages[2].layer3):
         block.bn1 = _IBN(block.bn1.num_features)
@@ -192,6 +213,23 @@ def vit(size: tuple[int, int], stride: int, eps: float, drop_path: float = 0.0) 
     ], [VIT_WIDTH] * 4
 
 
+@torch.no_grad()
+def _timm(spec: Any, model: Any = None) -> tuple[list[Stage], list[int]]:
+    """`model` is timm's own, if it has been built and loaded already."""
+    from errors import UserError
+
+    name = spec.backbone.removeprefix("timm:")
+    model = timm_backbones._network(name, spec.size) if model is None else model
+    stages = [Stage(**layers) for layers in timm_backbones._cut(name, model, spec.size, spec.last_stage)]
+    if len(stages) == 1 and (spec.freeze or spec.last_stage < 4):
+        raise UserError(f"{spec.backbone} cannot be cut into stages. Pass --freeze 0 --last-stage 4.")
+    x, channels = torch.zeros(1, 3, *spec.size), []
+    for stage in stages:
+        x = stage.eval()(x)
+        channels.append(x.shape[1])
+    return [stage.train() for stage in stages], channels
+
+
 @dataclass(frozen=True)
 class Backbone:
     """All that the other files know of a backbone. The size of its maps is measured, by `reid_model.map_size`."""
@@ -201,6 +239,10 @@ class Backbone:
     imagenet: str | None = None  # what `--weights imagenet` gets: torchvision's name for the weights, or their address
     on_hub: str | None = None  # weights for it on Hugging Face
     convolutional: bool = True  # it has maps between its stages, to end at, normalise or restyle
+    batch_norm: bool = True  # it has BatchNorm layers
+    tokens: bool = False  # its maps are a ViT's patch tokens
+    patch: int = 1  # an image's sides must be multiples of this
+    pixel_scaling: tuple[float, ...] = _IMAGENET  # the means and standard deviations that its own weights expect
 
     @property
     def pretrained(self) -> bool:
@@ -214,13 +256,14 @@ BACKBONES = {
     "resnet50-ibn-a": Backbone("ibn", _ibn_a, _IBN_NET + "resnet50_ibn_a-d9d0bb7b.pth"),
     "resnet50-ibn-b": Backbone("ibn", _ibn_b, _IBN_NET + "resnet50_ibn_b-9ca61e85.pth"),
     "tiny": Backbone("scratch", lambda spec: tiny()),
-    "convnet": Backbone("scratch", lambda spec: convnet()),
+    "convnet": Backbone("scratch", lambda spec: convnet(), batch_norm=False),
     "vit": Backbone(
         "vit",
         lambda spec: vit(spec.size, spec.vit_stride, spec.vit_eps, spec.drop_path),
         "ViT_B_16_Weights",
         "google/vit-base-patch16-224",
         convolutional=False,
+        batch_norm=False,
     ),
 }
 
@@ -229,6 +272,9 @@ def backbone_of(name: str) -> Backbone:
     """`name` is the value of `--backbone`."""
     from errors import UserError
 
+    if name.startswith("timm:"):
+        about = timm_backbones._describe(name.removeprefix("timm:"))
+        return Backbone("timm", _timm, **{key: value for key, value in about.items() if key != "sized"})
     if name not in BACKBONES:
         raise UserError(f"there is no --backbone {name}. Choose {', '.join(BACKBONES)} or timm:NAME.")
     return BACKBONES[name]

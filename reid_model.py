@@ -57,6 +57,9 @@ class Spec:
     instance_norm: bool = False
     gem: float = 1.0
     whiten: bool = False
+    pixel_scaling: tuple[float, ...] = ()  # the means and standard deviations that the weights expect, if not the usual
+    feature_scale: float = 1.0  # multiplies the pooled feature, against which the triplets' margin is measured
+    signed_gem: bool = False  # GeM keeps the negative half of the map of a method's own network, as it does timm's
 
     def scaled(self, features: Tensor) -> Tensor:
         """To unit length, where retrieval is by cosine distance."""
@@ -69,7 +72,11 @@ def layout(device: torch.device) -> torch.memory_format:
 
 
 def stages_of(spec: Spec) -> tuple[list[backbones.Stage], list[int]]:
-    return backbones.backbone_of(spec.backbone).build(spec)
+    backbone = backbones.backbone_of(spec.backbone)
+    stages, channels = backbone.build(spec)
+    if (scaling := spec.pixel_scaling or backbone.pixel_scaling) != backbones._IMAGENET:
+        stages[0] = backbones.Stage(rescale=backbones._Rescale(scaling), **dict(stages[0].items()))
+    return stages, channels
 
 
 @functools.cache
@@ -77,7 +84,7 @@ def stages_of(spec: Spec) -> tuple[list[backbones.Stage], list[int]]:
 def map_size(spec: Spec) -> tuple[int, int]:
     """The rows and columns of the backbone's last map, measured on a network that has shapes and no weights."""
     with torch.random.fork_rng([]), torch.device("meta"):
-        stages = nn.Sequential(*stages_of(spec)[0][: spec.last_stage])
+        stages = nn.Sequential(*backbones.backbone_of(spec.backbone).build(spec)[0][: spec.last_stage])
         rows, columns = stages.eval()(torch.zeros(2, 3, *spec.size)).shape[2:]
     return rows, columns
 
@@ -119,7 +126,7 @@ class Extractor(nn.Module):
             _check_stripes(spec.stripes, rows)
         else:
             stages, channels = stages_of(spec)
-        self.signed = bool(own_stages) or backbones.backbone_of(spec.backbone).family == "timm"  # may end in no ReLU
+        self.signed = spec.signed_gem if own_stages else backbones.backbone_of(spec.backbone).family == "timm"
         kept = len(own_stages) or spec.last_stage
         self.spec, self.channels, self.bf16, self.fp16 = spec, channels[:kept], False, False
         self.dim = self.channels[-1] * spec.stripes * (2 if spec.highlighter else 1)
@@ -184,7 +191,7 @@ class Extractor(nn.Module):
         pooled = self.pool(maps)
         if self.highlighter is not None:
             pooled = torch.cat([pooled, self.pool(self.highlighter.highlight(maps, labels))], 1)
-        features = self.neck(pooled)
+        features = self.neck(pooled if self.spec.feature_scale == 1 else pooled * self.spec.feature_scale)
         if self.whitening is not None and self.training and labels is not None:
             self.whitening.observe(self.spec.scaled(features.detach()), labels)
         return features

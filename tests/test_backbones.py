@@ -44,7 +44,7 @@ def test_stripes_must_fit_the_network_that_is_really_there(layer, rows):
 
 
 def test_gem_keeps_the_negative_half_of_a_map():
-    spec = Spec("tiny", (16, 16), gem=2.0)
+    spec = Spec("tiny", (16, 16), gem=2.0, signed_gem=True)
     own, maps = Extractor(spec, [nn.Identity()]), torch.tensor([[[[6.0, 8.0], [-2.0, 0.0]]]], requires_grad=True)
     assert_close(own.pool(maps), torch.tensor([[5.0 - 1.0]]))
     assert torch.equal(own.pool(maps.relu()), Extractor(spec).pool(maps.relu()))

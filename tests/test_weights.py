@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import json
 import os
 import pathlib
 import re
@@ -19,7 +20,7 @@ from torch.testing import assert_close
 
 from augment import normalise
 from errors import UserError
-from reid_model import Extractor, Spec, TrainedModel, save_model
+from reid_model import Extractor, Spec, TrainedModel, load_model, save_model
 from weights import load_backbone, pretrained_extractor, read_weights
 
 RESNET18 = Spec("resnet18", (64, 32), "classification")
@@ -272,8 +273,9 @@ def literal_vit(w, x, eps):
 
 @torch.no_grad()
 def test_every_form_of_a_vit_gives_the_features_of_a_literal_one(tmp_path):
-    (timm, hub), pixels, path = vit_files(), torch.rand(1, 3, 32, 32), str(tmp_path / "w.pth")
+    (timm, hub), pixels, path = vit_files(), torch.rand(1, 3, 32, 32), str(tmp_path / "pytorch_model.bin")
     torch.save(hub, path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
     extractor, x = pretrained_extractor(VIT, path).eval(), normalise(pixels)
     assert extractor.spec.vit_eps == 1e-12
     assert_close(extractor(x), literal_vit(timm, 2 * pixels - 1, 1e-12), atol=2e-3, rtol=0)
@@ -288,6 +290,24 @@ def test_every_form_of_a_vit_gives_the_features_of_a_literal_one(tmp_path):
         load_backbone(extractor, vit_files(129)[0], path)
     with pytest.raises(UserError, match=r"do not fit.*has embeddings\.cls_token"):
         load_backbone(extractor, {"embeddings.cls_token": timm["cls_token"]}, path)
+
+
+def test_a_distilled_vit_and_the_names_of_transformers_5_load_as_the_plain_ones(capsys):
+    (timm, hub), extractor = vit_files(), Extractor(replace(VIT, last_stage=1))
+    later = re.compile(r"\w+\.([3-9]|1\d)\.")  # the blocks of stages 2 to 4
+    load_backbone(extractor, {key: value for key, value in timm.items() if not later.match(key)}, "w.pth")
+    expected = {key: value.clone() for key, value in layers(extractor).items()}
+    positions = torch.cat([timm["pos_embed"][:, :1], torch.ones(1, 1, 768), timm["pos_embed"][:, 1:]], 1)
+    names = {f"attention.attention.{name}": f"attention.{name[0]}_proj" for name in ("query", "key", "value")}
+    names |= {"attention.output.dense": "attention.o_proj", "intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2"}
+    names |= {"encoder.layer": "layers", "vit.": ""}
+    newer = {re.sub("|".join(names), lambda match: names[match[0]], key): value for key, value in hub.items()}
+    for state in (timm | {"dist_token": timm["cls_token"], "pos_embed": positions}, newer):
+        first_stage = {key: value for key, value in state.items() if not later.match(key)}
+        extractor.stages[0].patches.pos_embedding.data.zero_()
+        load_backbone(extractor, first_stage, "w.pth")
+        assert_close(layers(extractor), expected, atol=0, rtol=0)
+    assert capsys.readouterr().err.count("distillation token is left out") == 1
 
 
 def test_a_vit_as_the_authors_of_dacs_load_it(tmp_path):
@@ -327,3 +347,75 @@ def test_weights_that_cannot_be_had_stop_the_run(source, tmp_path, monkeypatch):
     (tmp_path / "text.pth").write_text("not weights")
     with pytest.raises(UserError, match=r"could not be.*microsoft/resnet-18.*'none'"):
         pretrained_extractor(RESNET18, source)
+
+
+TINY = Spec("tiny", (16, 16), "classification")
+HALF = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
+@pytest.mark.parametrize(
+    ("file", "config", "flag", "scaled"),
+    [
+        ("preprocessor_config.json", HALF, (), lambda x: 2 * x - 1),
+        ("preprocessor_config.json", HALF | {"do_normalize": False}, (), lambda x: x),
+        ("preprocessor_config.json", HALF | {"image_std": 51, "do_rescale": False}, (), lambda x: 5 * x - 0.5 / 51),
+        ("config.json", {"pretrained_cfg": {"mean": [0, 0, 0], "std": [0.25] * 3}}, (), lambda x: 4 * x),
+        ("preprocessor_config.json", HALF, (0.25, 1), lambda x: x - 0.25),
+        ("config.json", {"model_type": "resnet"}, (), normalise),
+    ],
+)  # fmt: skip
+def test_pixels_are_scaled_as_the_flag_or_the_configuration_says(file, config, flag, scaled, tmp_path, capsys):
+    plain, pixels = Extractor(TINY).eval(), torch.rand(2, 3, 16, 16)
+    torch.save(layers(plain), tmp_path / "pytorch_model.bin")
+    (tmp_path / file).write_text(json.dumps(config))
+    extractor = pretrained_extractor(replace(TINY, pixel_scaling=flag), str(tmp_path))
+    assert ("--pixel-scaling" in capsys.readouterr().err) == (scaled is normalise)
+    save_model(TrainedModel(extractor, ["cat"]), tmp_path / "model.pt")
+    again = pretrained_extractor(TINY, str(tmp_path / "model.pt"))
+    for network in (extractor, again, load_model(tmp_path / "model.pt")):
+        assert_close(network.eval()(normalise(pixels)), plain(scaled(pixels)), atol=1e-6, rtol=1e-3)
+    assert not capsys.readouterr().err
+
+
+def test_a_scaling_that_makes_no_sense_is_refused(tmp_path):
+    for numbers in ((0.5,), (0.5, 0), (0.5, 0.5, 0.5)):
+        with pytest.raises(UserError, match="--pixel-scaling takes"):
+            pretrained_extractor(replace(TINY, pixel_scaling=numbers), "none")
+    with pytest.raises(UserError, match=r"folder has no model\.safetensors"):
+        pretrained_extractor(TINY, str(tmp_path))
+    torch.save(layers(Extractor(TINY)), tmp_path / "pytorch_model.bin")
+    for text in ("{", "[1]", '{"image_mean": "grey", "image_std": 1}'):
+        (tmp_path / "config.json").write_text(text)
+        with pytest.raises(UserError, match=r"config\.json is not"):
+            pretrained_extractor(TINY, str(tmp_path))
+
+
+def test_a_note_names_what_stays_behind_of_a_runs_model(tmp_path, capsys):
+    spec = Spec("tiny", (16, 16), instance_norm=True, whiten=True, neck=False)
+    save_model(TrainedModel(Extractor(spec)), tmp_path / "model.pt")
+    pretrained_extractor(spec, str(tmp_path / "model.pt"))
+    assert "leaves its instance norms, whitening" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", "ab")
+@torch.no_grad()
+def test_ibn_net_takes_its_authors_names_and_ignores_an_images_contrast_where_they_say(kind, monkeypatch):
+    state = resnet(name="resnet50")
+    if kind == "a":  # in the first norm of every block of stages 1 to 3
+        for key in [key for key in state if re.match(r"layer[123]\.\d\.bn1", key)]:
+            first, state[key.replace("bn1", "bn1.BN")] = state.pop(key).chunk(2)
+            state |= {} if "running" in key else {key.replace("bn1", "bn1.IN"): first}
+    else:  # after the first convolution, and at the ends of stages 1 and 2
+        del state["bn1.running_mean"], state["bn1.running_var"]
+        for block in ("layer1.2", "layer2.3"):
+            state |= {f"{block}.IN.{name}": state[f"{block}.bn3.{name}"] for name in ("weight", "bias")}
+    asked = []
+    monkeypatch.setattr(torch.hub, "load_state_dict_from_url", lambda url, **_: asked.append(url) or state)
+    extractor = pretrained_extractor(Spec(f"resnet50-ibn-{kind}", last_stage=3), "imagenet")
+    assert f"resnet50_ibn_{kind}-" in asked[0]
+    assert layers(extractor).keys() == {key for key in state if not key.startswith(("layer4", "fc"))}
+    norm, x = (extractor.stages[0].layer1[0] if kind == "a" else extractor.stages[0]).bn1, torch.randn(1, 64, 8, 8)
+    same = torch.isclose(norm.eval()(x), norm(3 * x + 1), atol=1e-3).all((0, 2, 3))
+    assert same.tolist() == [True] * 32 + [kind == "b"] * 32
+    with pytest.raises(UserError, match="do not fit"):
+        load_backbone(extractor, resnet(name="resnet50"), "w.pth")
