@@ -1,11 +1,21 @@
-"""Scores: CMC and mAP for re-ID, by the Market-1501 protocol, and accuracy for classification.
+"""Scores: CMC, mAP and mINP for re-ID, by the Market-1501 protocol, and accuracy for classification.
 
 >>> score = cmc_map([[0.0]], [[1.0], [2.0], [3.0]], [7], [8, 7, 9], [1], [2, 2, 2])
 >>> score.mAP, score.cmc[:2].tolist(), score.skipped
 (0.5, [0.0, 1.0], 0)
+
+`cmc_map_from` ranks by any distances, and asks for a few queries' at a time. `euclidean`, `k_reciprocal` and
+`shortlisted` make such distances, and so does a matrix of your own:
+
+>>> matrix = torch.tensor([[0.3, 0.1, 0.2, 0.4]])
+>>> cmc_map_from(lambda rows: matrix[rows], [7], [8, 7, 9, 7], [1], [2, 2, 2, 2]).mINP
+0.5
 """
 
+import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +23,19 @@ import torch
 from torch import Tensor
 
 CHUNK_ELEMENTS = 2**25  # distances held at once: 128 MB in fp32
+Distances = Callable[[Tensor], Tensor]  # the numbers of n queries -> [n, G], which the caller may overwrite
 
 
-class Retrieval(NamedTuple):
+class _Unpacked(NamedTuple):
     mAP: float
     cmc: np.ndarray  # cmc[k] is rank-(k + 1); there are at least 20, however small the gallery
-    skipped: int  # queries with no match in the gallery, which count in neither score
+    skipped: int  # queries with no match in the gallery, which count in no score
+
+
+class Retrieval(_Unpacked):
+    """It unpacks to `mAP, cmc, skipped`."""
+
+    mINP = math.nan  # the mean precision at a query's last match (Ye et al., TPAMI 2021)
 
 
 def _array(values: Any) -> np.ndarray:
@@ -31,12 +48,18 @@ def _tensor(values: Any) -> Tensor:
     )
 
 
-def _codes(what: str, of_queries: Any, of_gallery: Any, query: Tensor, gallery: Tensor) -> tuple[Tensor, Tensor]:
+def _features(query_features: Any, gallery_features: Any) -> tuple[Tensor, Tensor]:
+    query, gallery = _tensor(query_features), _tensor(gallery_features)
+    if query.ndim != 2 or gallery.ndim != 2 or query.shape[1] != gallery.shape[1] or not len(query) * len(gallery):
+        raise ValueError(f"features must be [Q, D] and [G, D], not {list(query.shape)} and {list(gallery.shape)}")
+    gallery = gallery.to(torch.float64 if gallery.dtype == torch.float64 else torch.float32).contiguous()
+    return query.to(gallery), gallery
+
+
+def _codes(of_queries: Any, of_gallery: Any) -> tuple[Tensor, Tensor]:
     """Labels of any type, as integers."""
     a, b = _array(of_queries), _array(of_gallery)
-    if (len(a), len(b)) != (len(query), len(gallery)):
-        raise ValueError(f"{len(query)} queries and {len(gallery)} gallery images, but {len(a)} and {len(b)} {what}")
-    codes = torch.from_numpy(np.unique(np.concatenate([a, b]), return_inverse=True)[1]).to(gallery.device)
+    codes = torch.from_numpy(np.unique(np.concatenate([a, b]), return_inverse=True)[1])
     return codes[: len(a)], codes[len(a) :]
 
 
@@ -65,20 +88,71 @@ def _sorted_rows(x: Tensor) -> Tensor:
 def cmc_map(
     query_features: Any, gallery_features: Any, query_ids: Any, gallery_ids: Any, query_cams: Any, gallery_cams: Any
 ) -> Retrieval:
-    """Rank the gallery for each query by Euclidean distance. Takes tensors or arrays, and returns fractions.
+    """Rank the gallery for each query by Euclidean distance. Takes tensors or arrays, and returns fractions."""
+    query, gallery = _features(query_features, gallery_features)
+    a, b = len(_array(query_ids)), len(_array(gallery_ids))
+    if (a, b) != (len(query), len(gallery)):
+        raise ValueError(f"{len(query)} queries and {len(gallery)} gallery images, but {a} and {b} identities")
+    return cmc_map_from(euclidean(query, gallery), query_ids, gallery_ids, query_cams, gallery_cams)
 
-    Gallery images with the query's identity and camera are ignored. Average precision is the mean of the
-    precisions at the hits, not interpolated. A match ranks behind every wrong image at the same distance.
-    """
-    query, gallery = _tensor(query_features), _tensor(gallery_features)
-    if query.ndim != 2 or gallery.ndim != 2 or query.shape[1] != gallery.shape[1] or not len(query) * len(gallery):
-        raise ValueError(f"features must be [Q, D] and [G, D], not {list(query.shape)} and {list(gallery.shape)}")
-    dtype = torch.float64 if gallery.dtype == torch.float64 else torch.float32
-    gallery = gallery.to(dtype).contiguous()
-    query = query.to(gallery)
-    query_ids, gallery_ids = _codes("identities", query_ids, gallery_ids, query, gallery)
-    query_cams, gallery_cams = _codes("cameras", query_cams, gallery_cams, query, gallery)
 
+def cmc_map_from(
+    distances: Distances, query_ids: Any, gallery_ids: Any, query_cams: Any, gallery_cams: Any
+) -> Retrieval:
+    """Gallery images with the query's identity and camera are ignored. Average precision is the mean of the
+    precisions at the hits, not interpolated. A match ranks behind every wrong image at the same distance."""
+    query_ids, gallery_ids = _codes(query_ids, gallery_ids)
+    query_cams, gallery_cams = _codes(query_cams, gallery_cams)
+    Q, G = len(query_ids), len(gallery_ids)
+    if (len(query_cams), len(gallery_cams)) != (Q, G):
+        raise ValueError(f"{Q} queries and {G} gallery images, but {len(query_cams)} and {len(gallery_cams)} cameras")
+    sorted_ids, by_id = gallery_ids.sort()
+    start, stop = torch.searchsorted(sorted_ids, query_ids), torch.searchsorted(sorted_ids, query_ids, right=True)
+    own_counts = stop - start
+    if not own_counts.any():
+        raise ValueError("no query has a match in the gallery from another camera")
+
+    # A distance to the query's own identity brings several indices with it, so many of those shorten the chunk.
+    rows = min(max(CHUNK_ELEMENTS // max(G, 32 * int(own_counts.max())), 1), 1024)
+    precision_sum, last_precision_sum, first_hits = 0.0, 0.0, []
+    for chunk in torch.arange(Q)[own_counts > 0].split(rows):
+        slots = start[chunk, None] + torch.arange(int(own_counts[chunk].max()))
+        own = by_id[torch.minimum(slots, stop[chunk, None] - 1)]  # the query's identity, padded with repeats
+        is_match = (slots < stop[chunk, None]) & (gallery_cams[own] != query_cams[chunk, None])
+        distance = _tensor(distances(chunk))
+        if distance.shape != (len(chunk), G) or not distance.is_floating_point():
+            raise ValueError(f"distances must be floats [{len(chunk)}, {G}], not {distance.dtype} {[*distance.shape]}")
+        wrong_ahead = _wrong_ahead(distance, own.to(distance.device), is_match.to(distance.device))
+        wrong_ahead = torch.minimum(wrong_ahead.cpu(), G - own_counts[chunk, None])  # for a match at infinity
+
+        counts = _array(is_match.sum(1))
+        hits = np.arange(1, own.shape[1] + 1)
+        ranks = (hits + wrong_ahead.numpy())[counts > 0]
+        counts = counts[counts > 0, None]
+        precision_sum += float((hits / ranks * (hits <= counts) / counts).sum())
+        last_precision_sum += float((hits / ranks)[hits == counts].sum())
+        first_hits += (ranks[:, 0] - 1).tolist()
+
+    if not first_hits:
+        raise ValueError("no query has a match in the gallery from another camera")
+    cmc = np.bincount(first_hits, minlength=max(G, 20)).cumsum() / len(first_hits)
+    found = Retrieval(precision_sum / len(first_hits), cmc, Q - len(first_hits))
+    found.mINP = last_precision_sum / len(first_hits)
+    return found
+
+
+def _wrong_ahead(distance: Tensor, own: Tensor, is_match: Tensor) -> Tensor:
+    """For each query's matches, nearest first: how many images of other identities are at least as near."""
+    matches = distance.gather(1, own).masked_fill_(~is_match, torch.inf).sort(1).values
+    wrong = _sorted_rows(distance.scatter_(1, own, torch.inf))
+    if matches.isnan().any() or wrong[:, -1].isnan().any():  # sorting puts NaN last
+        raise ValueError("the distances hold NaN")
+    return torch.searchsorted(wrong, matches, right=True)
+
+
+def euclidean(query_features: Any, gallery_features: Any) -> Distances:
+    """Squared distances, less a constant for each query. A call overwrites the result of the one before."""
+    query, gallery = _features(query_features, gallery_features)
     # Distances are taken about a centre among the features, so that a large common offset costs little precision.
     sample = gallery[:: max(len(gallery) // 64, 1)]
     centre = sample.sort(0).values[(len(sample) - 1) // 2]  # the median; torch's own has no deterministic CUDA form
@@ -86,36 +160,121 @@ def cmc_map(
     if not (norms.isfinite().all() and query.sum(1).isfinite().all()):
         raise ValueError("the features hold NaN or infinite values")
     twins, originals = _twins(gallery)
-    sorted_ids, by_id = gallery_ids.sort()
-    start, stop = torch.searchsorted(sorted_ids, query_ids), torch.searchsorted(sorted_ids, query_ids, right=True)
+    buffer = gallery.new_empty(0)
 
-    # A distance to the query's own identity brings several indices with it, so many of those shorten the chunk.
-    rows = min(max(CHUNK_ELEMENTS // max(len(gallery), 32 * int((stop - start).max())), 1), 1024, len(query))
-    buffer = gallery.new_empty(rows, len(gallery))
-    precision_sum, first_hits = 0.0, []
-    for chunk in torch.arange(len(query), device=gallery.device)[stop > start].split(rows):
-        if not len(chunk):
-            break
-        # The squared distance, less a constant for each query: [rows, G]
-        distance = torch.addmm(norms, query[chunk] - centre, gallery.T, alpha=-2, out=buffer[: len(chunk)])
+    def distances(rows: Tensor) -> Tensor:
+        buffer.resize_(len(rows), len(gallery))
+        distance = torch.addmm(norms, query[rows] - centre, gallery.T, alpha=-2, out=buffer)
         distance[:, twins] = distance[:, originals]
-        slots = start[chunk, None] + torch.arange(int((stop - start)[chunk].max()), device=gallery.device)
-        own = by_id[torch.minimum(slots, stop[chunk, None] - 1)]  # the query's identity, padded with repeats
-        is_match = (slots < stop[chunk, None]) & (gallery_cams[own] != query_cams[chunk, None])
-        matches = distance.gather(1, own).masked_fill_(~is_match, torch.inf).sort(1).values
-        wrong_ahead = torch.searchsorted(_sorted_rows(distance.scatter_(1, own, torch.inf)), matches, right=True)
+        return distance
 
-        counts = _array(is_match.sum(1))
-        hits = np.arange(1, own.shape[1] + 1)
-        ranks = (hits + wrong_ahead.cpu().numpy())[counts > 0]
-        counts = counts[counts > 0, None]
-        precision_sum += float((hits / ranks * (hits <= counts) / counts).sum())
-        first_hits += (ranks[:, 0] - 1).tolist()
+    return distances
 
-    if not first_hits:
-        raise ValueError("no query has a match in the gallery from another camera")
-    cmc = np.bincount(first_hits, minlength=max(len(gallery), 20)).cumsum() / len(first_hits)
-    return Retrieval(precision_sum / len(first_hits), cmc, len(query) - len(first_hits))
+
+def shortlisted(query_features: Any, gallery_features: Any, match: Callable[[Tensor], Tensor], k: int) -> Distances:
+    """Each query's `k` nearest gallery images come first, in a matcher's order, and then the rest by distance.
+    `match` is called once. It takes those images' numbers [Q, k] and scores them, the likeliest highest."""
+    by_vector, G = euclidean(query_features, gallery_features), len(gallery_features)
+    chunks = torch.arange(len(query_features)).split(max(CHUNK_ELEMENTS // G, 1))
+    lists = torch.cat([by_vector(rows).topk(min(k, G), largest=False).indices for rows in chunks])
+    scores = match(lists).to(lists.device)
+    if scores.isnan().any():
+        raise ValueError("the matcher's scores hold NaN")
+    beaten = torch.searchsorted(scores.sort(1).values, scores)  # equal scores stay tied
+
+    def distances(rows: Tensor) -> Tensor:
+        distance = by_vector(rows)
+        distance -= distance.amin(1, keepdim=True)
+        return distance.scatter_(1, lists[rows], -1 - beaten[rows].to(distance.dtype))
+
+    return distances
+
+
+def k_reciprocal(
+    query_features: Any, gallery_features: Any, k1: int = 20, k2: int = 6, lambda_value: float = 0.3
+) -> Distances:
+    """Re-ranking by k-reciprocal encoding (Zhong et al., CVPR 2017), with the results of their code. It holds each
+    image's few neighbours, where theirs holds square matrices of all images.
+
+    This uses the unlabelled images being searched, so a score with it is not domain generalization."""
+    query, gallery = _features(query_features, gallery_features)
+    x, Q, G = torch.cat([query, gallery]), len(query), len(gallery)
+    x -= x.mean(0)
+    norms = torch.linalg.vector_norm(x, dim=1).square()
+    if not norms.isfinite().all():
+        raise ValueError("the features hold NaN or infinite values")
+
+    def squared(a: Tensor | slice, b: slice) -> Tensor:
+        return torch.addmm(norms[b], x[a], x[b].T, alpha=-2).add_(norms[a, None])
+
+    nearest, farthest = _neighbours(squared, x, min(max(k1 + 1, k2), len(x)))
+    V = _reciprocal_vectors(x.cpu().numpy(), nearest, farthest.tolist(), k1)
+    if k2 > 1:
+        V = [_mean_of([V[j] for j in row[:k2]]) for row in nearest]  # local query expansion
+
+    # The gallery's entries, by column. A query shares columns with few images, and all others are at distance 1.
+    columns, values = (np.concatenate(part) for part in zip(*V[Q:], strict=True))
+    owners = np.repeat(np.arange(G), [len(its_columns) for its_columns, _ in V[Q:]])
+    entries_in = np.split(columns.argsort(), np.bincount(columns, minlength=len(x)).cumsum()[:-1])
+
+    def jaccard(i: int) -> Tensor:
+        entries = [entries_in[column] for column in V[i][0]]
+        mine, theirs = np.repeat(V[i][1], list(map(len, entries))), np.concatenate(entries)
+        shared = np.bincount(owners[theirs], np.minimum(mine, values[theirs]), G)
+        return torch.from_numpy(1 - shared / (2 - shared)).to(x.dtype)
+
+    def distances(rows: Tensor) -> Tensor:
+        original = squared(rows, slice(Q, None)) / farthest[rows, None]
+        return torch.stack([jaccard(i) for i in rows.tolist()]).to(x.device).lerp_(original, lambda_value)
+
+    return distances
+
+
+def _neighbours(squared: Callable[[slice, slice], Tensor], x: Tensor, k: int) -> tuple[list[list[int]], Tensor]:
+    """Each image's `k` nearest, itself first, and its greatest distance. A tile of distances serves both its sides."""
+    best, nearest = x.new_full((len(x), k), torch.inf), x.new_zeros(len(x), k, dtype=torch.int64)
+    farthest = x.new_full((len(x),), torch.finfo(x.dtype).tiny)
+
+    def note(rows: slice, first: int, tile: Tensor) -> None:
+        best[rows], place = torch.cat([best[rows], tile], 1).topk(k, largest=False)
+        earlier = nearest[rows].gather(1, place.clamp(max=k - 1))
+        nearest[rows] = torch.where(place < k, earlier, first + place - k)
+        farthest[rows] = torch.maximum(farthest[rows], tile.amax(1))
+
+    side = math.isqrt(CHUNK_ELEMENTS // 8) + 1
+    for a, b in combinations_with_replacement([slice(i, i + side) for i in range(0, len(x), side)], 2):
+        tile = squared(a, b)
+        if a == b:
+            tile.fill_diagonal_(-torch.inf)
+        else:
+            note(b, a.start, tile.T)
+        note(a, b.start, tile)
+    return nearest.tolist(), farthest
+
+
+_Sparse = tuple[np.ndarray, np.ndarray]  # a vector's columns that are not zero, and its values there
+
+
+def _reciprocal_vectors(x: np.ndarray, nearest: list[list[int]], farthest: list[float], k: int) -> list[_Sparse]:
+    """For each image, weights on its k-reciprocal neighbours R, and on theirs where those are mostly in R too."""
+
+    def reciprocal(k: int) -> list[set[int]]:
+        near = [set(row[: k + 1]) for row in nearest]
+        return [{j for j in near[i] if i in near[j]} for i in range(len(near))]
+
+    halves, vectors = reciprocal(round(k / 2)), []
+    for i, R in enumerate(reciprocal(k)):
+        joining = [halves[j] for j in R if len(halves[j] & R) > 2 / 3 * len(halves[j])]
+        members = np.array(sorted(R.union(*joining)))
+        weights = np.exp(-np.square(x[members] - x[i]).sum(1) / farthest[i])
+        vectors.append((members, weights / weights.sum()))
+    return vectors
+
+
+def _mean_of(vectors: list[_Sparse]) -> _Sparse:
+    columns, values = (np.concatenate(part) for part in zip(*vectors, strict=True))
+    columns, place = np.unique(columns, return_inverse=True)
+    return columns, np.bincount(place, values) / len(vectors)
 
 
 def standardise_by_camera(features: Tensor, cameras: Any, prior: float = 10.0) -> Tensor:
@@ -124,15 +283,23 @@ def standardise_by_camera(features: Tensor, cameras: Any, prior: float = 10.0) -
 
     This uses the unlabelled images being searched, so a score with it is not domain generalization. A camera counts
     `prior` images of the overall statistics among its own, or one with a single image would lose it."""
-    codes = torch.from_numpy(np.unique(_array(cameras), return_inverse=True)[1]).to(features.device)
-    overall_var, overall_mean = torch.var_mean(features, 0, correction=0)
     result = torch.empty_like(features)
-    for camera in codes.unique():
-        own = features[codes == camera]
+    for camera, (mean, gain) in _camera_statistics(features, cameras, prior).items():
+        own = torch.from_numpy(_array(cameras) == camera)
+        result[own] = (features[own] - mean) * gain
+    return result
+
+
+def _camera_statistics(features: Tensor, cameras: Any, prior: float = 10.0) -> dict[Any, tuple[Tensor, Tensor]]:
+    """For each camera, the mean [D] to subtract and the gain [D] to multiply by."""
+    overall_var, overall_mean = torch.var_mean(features, 0, correction=0)
+    cameras, statistics = _array(cameras), {}
+    for camera in np.unique(cameras).tolist():
+        own = features[torch.from_numpy(cameras == camera)]
         mean = (own.sum(0) + prior * overall_mean) / (len(own) + prior)
         var = ((own - mean).square().sum(0) + prior * overall_var) / (len(own) + prior)
-        result[codes == camera] = (own - mean) * (overall_var / (var + 1e-12)).sqrt()
-    return result
+        statistics[camera] = mean, (overall_var / (var + 1e-12)).sqrt()
+    return statistics
 
 
 def accuracy(predictions: Any, labels: Any) -> tuple[float, dict[Any, float]]:

@@ -11,7 +11,7 @@ import torch
 from data import Loader
 from domain import Domain, Sample
 from errors import DIVERGED, UserError, some
-from evaluate import accuracy, cmc_map, standardise_by_camera
+from evaluate import Distances, accuracy, cmc_map_from, euclidean, k_reciprocal, standardise_by_camera
 from reid_model import TrainedModel
 
 
@@ -36,9 +36,15 @@ class Target:
     """Built before training, so that a target that cannot be scored stops a run in its first seconds."""
 
     def __init__(
-        self, domain: Domain, loader: Loader, classes: Sequence[str], any_camera: bool, camera_norm: bool = False
+        self,
+        domain: Domain,
+        loader: Loader,
+        classes: Sequence[str],
+        any_camera: bool,
+        camera_norm: bool = False,
+        rerank: bool = False,
     ) -> None:
-        self.domain, self.any_camera, self.camera_norm = domain, any_camera, camera_norm
+        self.domain, self.any_camera, self.camera_norm, self.rerank = domain, any_camera, camera_norm, rerank
         self.pixels: dict[str, str] = {}  # each file's checksum
         names = ("query", "gallery") if domain.task == "reid" else ("test",)
         self.check(names, classes)
@@ -92,6 +98,18 @@ class Target:
         if self.domain.task != "reid":
             overall, per_class = accuracy(model.classify(self.splits[0].images), labels[0])
             return {"accuracy": 100 * overall, "per_class": {name: 100 * part for name, part in per_class.items()}}
+        cameras = [[self.camera(sample) for sample in split.samples] for split in self.splits]
+        found = cmc_map_from(self._distances(model), labels[0], labels[1], cameras[0], cameras[1])
+        ranks = {f"rank{k}": 100 * float(found.cmc[k - 1]) for k in (1, 5, 10)}
+        score = {"mAP": 100 * found.mAP, **ranks, "mINP": 100 * found.mINP, "skipped_queries": found.skipped}
+        if self.camera_norm or self.rerank:
+            score["saw_target_images"] = True
+        if self.rerank:
+            score["reranked"] = True
+        return score
+
+    def _distances(self, model: TrainedModel) -> Distances:
+        """They are made without the identities."""
         query, gallery = (model.embed(split.images) for split in self.splits)
         # With room for the distances. A cosine model divides a feature by its length, and gets 0 if that overflows.
         squares = 16 * torch.cat([torch.linalg.vector_norm(part, dim=1) for part in (query, gallery)]).square()
@@ -101,11 +119,7 @@ class Target:
             recorded = [sample.camera for split in self.splits for sample in split.samples]
             features = standardise_by_camera(torch.cat([query, gallery]), recorded)
             query, gallery = model.spec.scaled(features).split([len(query), len(gallery)])
-        cameras = [[self.camera(sample) for sample in split.samples] for split in self.splits]
-        found = cmc_map(query, gallery, labels[0], labels[1], cameras[0], cameras[1])
-        ranks = {f"rank{k}": 100 * float(found.cmc[k - 1]) for k in (1, 5, 10)}
-        marks = {"saw_target_images": True} if self.camera_norm else {}
-        return {"mAP": 100 * found.mAP, **ranks, "skipped_queries": found.skipped, **marks}
+        return k_reciprocal(query, gallery) if self.rerank else euclidean(query, gallery)
 
 
 def describe(score: dict[str, Any]) -> str:
@@ -115,5 +129,6 @@ def describe(score: dict[str, Any]) -> str:
         f"  ({score['skipped_queries']:,} queries have no match and are left out)" if score["skipped_queries"] else ""
     )
     if score.get("saw_target_images"):
-        skipped += "  (standardised per camera, so it has seen the target's unlabelled images)"
+        how = "re-ranked" if score.get("reranked") else "standardised per camera"
+        skipped += f"  ({how}, so it has seen the target's unlabelled images)"
     return "mAP {mAP:.1f}  rank-1 {rank1:.1f}  rank-5 {rank5:.1f}  rank-10 {rank10:.1f}".format(**score) + skipped

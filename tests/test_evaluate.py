@@ -3,11 +3,11 @@ import pytest
 import torch
 
 import evaluate
-from evaluate import accuracy, cmc_map
+from evaluate import accuracy, cmc_map, cmc_map_from, k_reciprocal, shortlisted
 
 
 def naive(query, gallery, query_ids, gallery_ids, query_cams, gallery_cams):
-    precisions, firsts = [], []
+    precisions, firsts, lasts = [], [], []
     for feature, identity, camera in zip(query, query_ids, query_cams, strict=True):
         others = zip(gallery, gallery_ids, gallery_cams, strict=True)
         ranked = sorted(
@@ -16,7 +16,9 @@ def naive(query, gallery, query_ids, gallery_ids, query_cams, gallery_cams):
         if ranks := [rank for rank, (_, right) in enumerate(ranked, 1) if right]:
             precisions.append(np.mean([hit / rank for hit, rank in enumerate(ranks, 1)]))
             firsts.append(ranks[0])
-    return np.mean(precisions), [np.mean(np.array(firsts) <= k) for k in range(1, 21)], len(query) - len(firsts)
+            lasts.append(len(ranks) / ranks[-1])
+    cmc = [np.mean(np.array(firsts) <= k) for k in range(1, 21)]
+    return np.mean(precisions), cmc, len(query) - len(firsts), np.mean(lasts)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -27,8 +29,11 @@ def test_against_a_naive_version(seed, monkeypatch):
     features = [rng.integers(3, size=(n, 3)) if seed % 2 else rng.normal(size=(n, 9)) for n in sizes]  # ties, or none
     arguments = [*features, *(rng.integers(high, size=n) for high in (9, 3) for n in sizes)]
     found = cmc_map(*(map(torch.from_numpy, arguments) if seed % 4 else arguments))
-    mAP, cmc, skipped = naive(*arguments)
+    mAP, cmc, skipped, mINP = naive(*arguments)
     assert (found.mAP, found.skipped) == (pytest.approx(mAP), skipped) and found.cmc[:20] == pytest.approx(cmc)
+    assert found.mINP == pytest.approx(mINP) and len(found) == 3
+    matrix = np.square(features[0][:, None] - features[1]).sum(2).astype(float)
+    assert cmc_map_from(lambda rows: matrix[rows.numpy()], *arguments[2:]).mAP == pytest.approx(mAP)
 
 
 def test_by_hand():
@@ -90,6 +95,58 @@ def test_a_gallery_of_one():
 def test_what_cannot_be_scored_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         cmc_map(*arguments)
+
+
+def test_a_match_at_infinity_is_last():
+    found = cmc_map_from(lambda rows: torch.tensor([[np.inf, 0, 1, np.inf]]), [1], [1, 1, 2, 3], [0], [1, 1, 1, 1])
+    assert (found.mAP, found.mINP) == ((1 + 2 / 4) / 2, 2 / 4)
+
+
+@pytest.mark.parametrize("row", [[np.nan, 0.0], [0.0, np.nan], [0.0], [0, 1]])
+def test_distances_that_cannot_be_ranked_are_refused(row):
+    with pytest.raises(ValueError, match="distances"):
+        cmc_map_from(lambda rows: torch.tensor([row]), [1], [1, 2], [1], [2, 2])
+
+
+@pytest.mark.parametrize("chunk", [200, 2**25])
+def test_re_ranking_and_minp_give_their_authors_numbers(chunk, monkeypatch):
+    """The figures are from zhunzhong07/person-re-ranking's re_ranking and mangye16/ReID-Survey's eval_func."""
+    monkeypatch.setattr(evaluate, "CHUNK_ELEMENTS", chunk)
+    i = np.arange(60)
+    x = np.sin(np.outer(i + 1, np.arange(1, 5)) ** 1.5)
+    distances = k_reciprocal(x[:4], x[4:])
+    matrix = distances(torch.arange(4))
+    assert matrix[0, ::14].tolist() == pytest.approx([0.79695, 0.400683, 0.16445, 0.397358], abs=1e-6)
+    assert matrix.sum(1).tolist() == pytest.approx([33.83487, 35.27669, 35.25496, 33.9486], abs=2e-5)
+    found = cmc_map_from(distances, i[:4] % 5, i[4:] % 5, i[:4] % 3, i[4:] % 3)
+    assert (found.mAP, found.mINP) == pytest.approx((0.1728214503348304, 0.15710435117443203))
+
+
+@pytest.mark.parametrize("images", [2, 7, 50])
+def test_re_ranking_takes_few_or_identical_images(images):
+    x = torch.ones(images, 3)
+    assert k_reciprocal(x[:1], x[1:])(torch.arange(1)).isfinite().all()
+
+
+def test_re_ranking_never_holds_a_square_matrix(monkeypatch):
+    monkeypatch.setattr(evaluate, "CHUNK_ELEMENTS", 80_000)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        k_reciprocal(torch.randn(100, 4), torch.randn(400, 4))(torch.arange(10))
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 4 * 500 * 500 / 8
+
+
+@pytest.mark.parametrize("k", [1, 4, 12, 99])
+def test_a_shortlist_comes_first_in_the_matchers_order(k):
+    generator = torch.Generator().manual_seed(k)
+    query, gallery, scores = (torch.randn(size, generator=generator) for size in [(5, 3), (12, 3), (5, 12)])
+    found = shortlisted(query, gallery, lambda lists: 1e6 * scores.gather(1, lists), k)(torch.arange(5))
+    for row, its_scores, by_vector in zip(found, scores, torch.cdist(query, gallery).argsort(1).tolist(), strict=True):
+        assert row.argsort().tolist() == sorted(by_vector[:k], key=(-its_scores).__getitem__) + by_vector[k:]
+
+
+def test_a_matcher_that_tells_nothing_apart_gets_the_worst_score():
+    distances = shortlisted([[0.0]], [[1.0], [2], [3], [4]], lambda lists: torch.zeros(lists.shape), 3)
+    assert cmc_map_from(distances, [1], [1, 2, 3, 4], [0], [1, 1, 1, 1]).mAP == 1 / 3
 
 
 def test_accuracy():
