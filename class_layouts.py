@@ -1,14 +1,15 @@
 """The reader of classification layouts: class folders, alone, under split folders, or with split lists."""
 
+import contextlib
 from pathlib import Path
 
 from domain import Domain, Sample
-from errors import UserError, some
+from errors import UserError
 from files import Folder, fold, list_places, plain, read_list
-from images import decode
 from naming import doubt_labels
 
-SPLIT_FOLDERS = ("train", "val", "crossval", "validation", "test", "full")
+_VALIDATION = ("val", "crossval", "validation", "valid")
+SPLIT_FOLDERS = ("train", "training", *_VALIDATION, "test", "testing", "full")
 BROKEN_SKETCH = "n02103406_4068-1.png"  # damaged in Dassl's copy of PACS, whose loader leaves it out
 
 
@@ -32,21 +33,36 @@ def pacs_lists(root: Folder, ending: str = "_kfold.txt") -> dict[str, Path]:
     """DOMAIN_train_kfold.txt and its like, by split."""
     for _, folder in list_places(root.path):
         files = {plain(name): folder.path / name for name in folder.files}
-        names = {split: plain(f"{root.name}_{split}{ending}") for split in ("train", "val", "crossval", "test")}
+        names = {split: plain(f"{root.name}_{split}{ending}") for split in ("train", *_VALIDATION, "test")}
         if lists := {split: files[name] for split, name in names.items() if name in files}:
             return lists
     return {}
 
 
+def _listed(path: Path, root: Path) -> list[tuple[str, str]]:
+    """A list's paths start with the domain's folder, or else with the one above it, as NICO's do, or with a class."""
+    try:
+        return read_list(path, Folder(root.parent))
+    except UserError:
+        for start in (root.parent.parent, root):
+            with contextlib.suppress(UserError):
+                listed = read_list(path, Folder(start))
+                if all(Path(file).is_relative_to(root) for file, _ in listed):
+                    return listed
+        raise
+
+
 def read_pacs_list(domain: Domain, path: Path) -> list[Sample]:
     """Classes are named by their folders. The list's numbers, 1-based or not, need only agree with those."""
     samples, names = [], dict[str, str]()
-    for file, number in read_list(path, Folder(domain.root.absolute().parent)):
+    for file, number in _listed(path, domain.root.absolute()):
         name = class_name(Path(file).parent.name)
         if names.setdefault(number, name) != name:
             raise UserError(f"{path}: label {number} is given to both {names[number]} and {name}, at {file}")
         try:
             if file.endswith(BROKEN_SKETCH):
+                from images import decode  # which brings torch with it
+
                 decode(file, (1, 1))
             samples.append(Sample(file, name))
         except UserError:
@@ -69,7 +85,7 @@ def read_lists(domain: Domain, root: Folder) -> dict[str, list[Sample]] | None:
         return None
     domain.lists += lists.values()
     domain.layout += " with PACS split lists" if kfold else " with split lists"
-    domain.validation = listed.get("val") or listed.get("crossval", [])
+    domain.validation = next((listed[split] for split in _VALIDATION if split in listed), [])
     everything = list({sample for samples in listed.values() for sample in samples})
     return {"train": listed.get("train", []), "test": everything if kfold else listed.get("test", everything)}
 
@@ -79,14 +95,12 @@ def class_folders(root: Folder) -> Domain:
     otherwise on all its images."""
     domain = Domain(root.path, "class folders", "classification", {})
     if a_split(root):
-        train = read_classes(domain, root.folder("train", "full"))
-        test = read_classes(domain, root.folder("test"))
+        train = read_classes(domain, root.folder("train", "training", "full"))
+        test = read_classes(domain, root.folder("test", "testing"))
         domain.layout += ", tested on test/" if test else ", tested on all splits"
-        domain.validation = read_classes(domain, root.folder("val", "crossval", "validation"))
+        domain.validation = read_classes(domain, root.folder(*_VALIDATION))
         test = test or train + domain.validation
         domain.splits = {"train": train, "test": test}
-        if others := [f.name for f in root.folders if plain(f.name) not in SPLIT_FOLDERS and any(f.walk())]:
-            domain.notes.append(f"the images in {some(others)} are not used, since they are in no split's folder")
     else:
         domain.splits = read_lists(domain, root) or dict.fromkeys(("train", "test"), read_classes(domain, root))
     return domain

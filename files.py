@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import itertools
 import json
 import os
 import re
@@ -10,6 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from functools import cached_property
+from itertools import islice, product
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,13 +17,14 @@ from errors import UserError
 
 # The last four count as images so that they are reported as unreadable, not passed over.
 IMAGE = r"\.(?:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|ppm|pgm|heic|heif|avif|jxl)"
-LITTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "__pycache__"}
+LITTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "__pycache__", "lost+found"}
 LEGACY_ENCODINGS = ()  # unused, and kept for programs that import it
 UNDECODED = re.compile("[\udc80-\udcff]")  # the bytes of a list that are not UTF-8
 THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
 GROUPED = re.compile(r"[1-9][0-9]{0,2}([\s.,'\u2019][0-9]{3})+")
-LIST_FOLDER = re.compile(r"split|list|label|txt|annot|protocol|partition|^(exp|idx|info|meta)$")
+LIST_FOLDER = re.compile(r"split|list|label|txt|annot|protocol|partition|official|imagesets|^(exp|idx|info|meta)$")
 T = TypeVar("T")
+_Row = tuple[int, dict[str, str]]
 
 
 def fold(name: str) -> str:
@@ -78,7 +79,11 @@ class Folder:
 
     def folder(self, *names: str) -> "Folder | None":
         """The subfolder with the first of these names that exists, however it is spelt."""
-        return next((child for name in names for child in self.folders if plain(child.name) == plain(name)), None)
+        return next((self._spelt[name] for name in map(plain, names) if name in self._spelt), None)
+
+    @cached_property
+    def _spelt(self) -> dict[str, "Folder"]:
+        return {plain(child.name): child for child in reversed(self.folders)}
 
     def file(self, name: str) -> Path | None:
         return next((self.path / file for file in self.files if fold(file) == fold(name)), None)
@@ -172,10 +177,15 @@ def list_places(root: Path) -> Iterator[tuple[Path, Folder]]:
     """Where split lists lie: in `root` or up to two folders above it, or in a folder of lists in one of those.
     Each place comes after the one of those three that it belongs to."""
     for level in (root.absolute(), *root.absolute().parents[:2]):
+        top = Folder(level)
         with contextlib.suppress(UserError):  # a folder above the data need not be readable
-            top = Folder(level)
-            inner = [child for child in top.folders if LIST_FOLDER.search(plain(child.name))]
-            yield from ((level, folder) for folder in (top, *inner) if folder.files)
+            yield from [(level, top)] if top.files else []
+            few = len(top.folders) <= 50  # among so few, any that holds only files and no images may be of lists
+            for child in top.folders:
+                with contextlib.suppress(UserError):
+                    named = LIST_FOLDER.search(plain(child.name))
+                    if (named and any(child.listing)) or (few and not child.folders and not child.images):
+                        yield level, child
 
 
 def parse_text(path: Path, parse: Callable[[str], T]) -> T:
@@ -243,7 +253,8 @@ def is_comment(row: list[str]) -> bool:
 
 def records(lines: list[str], start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     """A CSV's rows from `lines[start]` on, each with the number of its first line."""
-    reader = csv.reader((line + "\n" for line in lines[start:]), delimiter=separator, skipinitialspace=True)
+    rest = (line + "\n" for line in islice(lines, start, None))
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=True)
     first = start + 1
     with contextlib.suppress(csv.Error):  # a cell too long to be one
         for row in reader:
@@ -259,12 +270,18 @@ def records(lines: list[str], start: int, separator: str) -> Iterator[tuple[int,
 
 def table_rows(
     text: str, columns: dict[str, tuple[str, ...]], needed: int, checked: Sequence[str] = ()
-) -> list[tuple[int, dict[str, str]]] | None:
+) -> list[_Row] | None:
     """A CSV's rows, as (line number, cells). `columns` gives the headings that each column may have, and the header
     is the first row to have the first `needed` of them. None if no row does. A row may have more cells than the header
     only if the last column read is one of `checked`, whose values the caller verifies, so that a shift would show."""
+    rows = list(_table(text, columns, needed, checked))
+    return rows[1:] if rows else None
+
+
+def _table(text: str, columns: dict[str, tuple[str, ...]], needed: int, checked: Sequence[str]) -> Iterator[_Row]:
+    """`table_rows` one at a time, after an empty row that says that there is a header."""
     lines = text.split("\n")
-    for separator, start in itertools.product(",;\t| ", range(min(len(lines), 21))):
+    for separator, start in product(",;\t| ", range(min(len(lines), 21))):
         try:
             header = next(records(lines, start, separator))[1]
         except UserError:
@@ -274,11 +291,11 @@ def table_rows(
         if all(column in places for column in list(columns)[:needed]):
             break
     else:
-        return None
+        return
     for line, title in enumerate(lines[:start], 1):
         if any(is_image(cell.strip(' "')) for cell in title.split(separator)) and not title.startswith("# "):
             raise UserError(f"line {line}: this row is above the header, on line {start + 1}. Move the header up.")
-    rows = []
+    yield start + 1, {}
     for line, row in records(lines, start, separator):
         if not "".join(row).strip() or row == header or is_comment(row):
             continue
@@ -286,5 +303,4 @@ def table_rows(
             raise UserError(
                 f"line {line}: {len(row)} cells under {len(header)} headings. Quote cells that contain {separator!r}."
             )
-        rows.append((line, {column: row[i].strip() if i < len(row) else "" for column, i in places.items()}))
-    return rows
+        yield line, {column: row[i].strip() if i < len(row) else "" for column, i in places.items()}

@@ -1,8 +1,10 @@
-"""From a name on the command line to a domain: find its folder, recognise its layout, check its counts."""
+"""From a name on the command line to a domain: find its folder, recognise its layout, account for its files."""
 
+import contextlib
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +13,12 @@ from class_layouts import a_split, class_folders
 from domain import Domain, natural
 from errors import UserError, some
 from files import LIST_FOLDER, Folder, fold, list_places, plain
-from naming import CAMERA, LETTERED_CAMERA, in_words, numbered, parse_name
+from naming import CAMERA, LETTERED_CAMERA, _advice, _doubt_flat, in_words, numbered, parse_name, person_in
 from naming import IDENTITY_FOLDER as IDENTITY_FOLDER  # kept for programs that import it from here
 
 GENERATED = "GENERATED.txt"  # marks the demo's folders
 CUHK = "http://www.ee.cuhk.edu.hk/~xgwang/CUHK_identification.html"
+_SYSU = "http://www.ee.cuhk.edu.hk/~xgwang/PS/dataset.html"
 CUHK03_NP = "https://github.com/zhunzhong07/person-re-ranking"
 
 
@@ -50,6 +53,7 @@ KNOWN = {
         f"{CUHK} and, as CUHK03-NP, {CUHK03_NP}",
         ((7365, 1400, 5332), (7368, 1400, 5328)),
     ),
+    "CS": Known("CUHK-SYSU", r"cuhksysu", "cuhk_sysu/ with cropped_images/", _SYSU, ((34574, 0, 0),)),
 }
 PACS_IMAGES = {"artpainting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
 CLASS_HOMES = {
@@ -63,6 +67,9 @@ ALIASES = (  # Dassl's name, DomainBed's and the owners'
     {"sun", "sun09"},
     {"officehome", "officehomedg", "officehomedataset", "officehomedataset10072016"},
     {"digitsdg", "digits"},
+    {"prid", "prid2011"},
+    {"grid", "undergroundreid", "undergroundgrid"},
+    {"ilids", "qmulilids", "ilidspedestrian"},
 )
 CUHK03_VARIANTS = ("detected", "labeled", "classic")
 UNPACKED_MAT = ("images_detected", "images_labeled")
@@ -71,13 +78,13 @@ READERS = (  # in the order that they are tried
     reid_layouts.cuhk03_classic,
     reid_layouts.cuhk02,
     reid_layouts.csv_in,
-    reid_layouts.grid,
+    *(known.read for known in reid_layouts._SETS),
     reid_layouts.split_folders,
     reid_layouts.prid,
     reid_layouts.camera_first,
     reid_layouts.cuhk01,
 )
-LIST_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".mat", ".pkl", ".lst", ".list")
+LIST_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".mat", ".pkl", ".lst", ".list", ".xml", ".xlsx", ".jsonl", ".npy")
 SPLIT_WORD = r"train(ing)?|test(ing)?|(cross)?val(id|idation)?|query|gallery|probe|splits?|partitions?|k?folds?"
 
 
@@ -108,11 +115,26 @@ def locate(name: str, data_dir: Path) -> list[Path]:
     else:
         wanted = "Expected one of the layouts in docs/data.md, such as bounding_box_train/ or class folders. "
         wanted += "".join(home for key, home in CLASS_HOMES.items() if key in plain(name))
+    packed = _packed(data_dir, known.title if known else name)
     places = dict.fromkeys(str(path.absolute()) for path in ([data_dir] if known else [data_dir / given, given]))
     raise UserError(
         f"cannot find {known.title if known else name}: looked {'in' if known else 'for'} {' and '.join(places)}. "
-        f"{wanted}Point --data-dir at your data, or try --demo, which needs none."
+        f"{packed}{wanted}Point --data-dir at your data, or try --demo, which needs none."
     )
+
+
+def _packed(path: Path, name: str) -> str:
+    """Advice on a file at or below `path` that may hold the data. One that is named for it comes first."""
+    found = [path]
+    with contextlib.suppress(UserError):
+        found += [f.path / file for level in Folder(path).levels(2) for f in level for file in f.files]
+    word = re.split(r"[\W_\d]", fold(name))[0]
+    for file in sorted(found, key=lambda file: word not in fold(os.path.relpath(file, path))):
+        if file.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".rar", ".7z"):
+            return f"If it is in {file}, unpack that first. "
+        if file.suffix.lower() in (".parquet", ".arrow", ".h5", ".hdf5", ".mdb", ".tfrecord", ".npz", ".npy", ".mat"):
+            return f"If it is in {file}, convert that to folders of images: {file.suffix[1:]} files are not read. "
+    return ""
 
 
 def holds(folder: Folder, key: str) -> bool:
@@ -121,6 +143,8 @@ def holds(folder: Folder, key: str) -> bool:
         return any(folder.file(f"list_{split}.txt") for split in ("train", "query"))
     if key == "C2":
         return reid_layouts.cuhk02(folder) is not None
+    if key == "CS":
+        return folder.folder("cropped_images") is not None
     if key == "C3":
         return any(child.folder("bounding_box_train") for v in ("detected", "labeled") if (child := folder.folder(v)))
     images = folder.folder("bounding_box_train", "bounding_box_test")  # others copy these, but not Market's names
@@ -157,7 +181,12 @@ def folders_as_labels(folder: Folder, labelled: list[Folder], task: str | None) 
     if task == "reid" or (task is None and look_like_identities(labelled)):
         split = reid_layouts.split_folders(folder, reid=True) if a_split(folder) else None
         return split or reid_layouts.identity_folders(folder)
-    return class_folders(folder)
+    domain = class_folders(folder)
+    if task is None and len(labelled) <= 8:
+        paths = [Path(sample.path).parts[-2:] for sample in domain.splits["train"]]
+        lettered = all(len(top) == 1 and (top.isalpha() or person_in(name)) for top, name in paths)
+        domain.doubt = domain.doubt or _doubt_flat(paths, counters=lettered, places=2)
+    return domain
 
 
 def guessed(domain: Domain) -> Domain:
@@ -192,7 +221,9 @@ def choose(name: str, found: list[Domain], cuhk03: str | None) -> Domain:
     found = variants[cuhk03 or present[0]] if present else found
     found = list({os.path.realpath(domain.root): domain for domain in found}.values())
     if len(found) > 1:
-        raise UserError(f"{name} holds several data sets. Name one of them: {some(d.root for d in found)}")
+        cameras = all(d.task == "reid" and d.task_is_a_guess and d.root.parent == found[0].root.parent for d in found)
+        advice = _advice(found[0].root.parent) if cameras else ""
+        raise UserError(f"{name} holds several data sets. Name one of them: {some(d.root for d in found)}{advice}")
     return found[0]
 
 
@@ -228,36 +259,47 @@ def check_plausible(domain: Domain) -> None:
     if domain.layout == "CSV":
         cure = "Give the people's column the heading identity"
     elif domain.task_is_a_guess:
-        cure = f"If the folders are classes, rename them. {cure}"
+        cure = f"If the folders are classes, the pattern is {{class}}/*. {cure}"
     labels = some(f"{label} ({images[label]:,} images)" for label in sorted(images, key=natural)) or "none"
     raise UserError(
         f"cannot trust the reading of {domain.root} as {domain.layout}: {doubt}. "
-        f"The labels read were {labels}. {cure}; see docs/data.md."
+        f"The labels read were {labels}. {cure}; see docs/data.md.{_advice(domain.root)}"
     )
 
 
 def note_unused_lists(domain: Domain) -> None:
-    """Lists of splits in the domain's folder, and those above it that bear its name or no other."""
+    """Every list or table in the domain's folder, and those above it that bear its name or only a split's."""
     root, unused = domain.root.absolute(), []
     own = r"(?<![^\W_])" + r"[\W_]*".join(map(re.escape, plain(root.name))) + r"(?![^\W_])"
-    for level, folder in list_places(root) if root.is_dir() else ():
-        for file in (file for file in folder.files if file.lower().endswith(LIST_ENDINGS)):
-            words = re.findall(r"[^\W\d_]+", fold(os.path.relpath(folder.path / Path(file).stem, level)))
-            splits = [word for word in words if re.fullmatch(SPLIT_WORD, word)]
-            only_splits = all(word in splits or LIST_FOLDER.search(word) or word in ("id", "image") for word in words)
-            table = level == root and file.lower().endswith((".csv", ".tsv"))
-            if table or (splits and (level == root or only_splits or re.search(own, fold(file)))):
-                unused.append(folder.path / file)
+    places = [*list_places(root), *((root, folder) for folder in Folder(root).folders)] if root.is_dir() else []
+    for level, place in places:
+        with contextlib.suppress(UserError):  # a folder that is not read need not be readable
+            below = place.folders if LIST_FOLDER.search(plain(place.name)) and place.path != level else []
+            for path in (
+                f.path / file for f in (place, *below) for file in f.files if fold(file).endswith(LIST_ENDINGS)
+            ):
+                words = re.findall(r"[^\W\d_]+", fold(os.path.relpath(path.with_suffix(""), level)))
+                splits = [word for word in words if re.fullmatch(SPLIT_WORD, word)]
+                only_splits = all(w in splits or LIST_FOLDER.search(w) or w in ("id", "image") for w in words)
+                beside = level == root or re.search(own, fold(path.name)) or (splits and only_splits)
+                if beside and not re.match(r"read.?me|licen[cs]e|generated\.|citation", fold(path.name)):
+                    unused.append(path)
     if unused := [path for path in dict.fromkeys(unused) if path not in map(Path.absolute, domain.lists)]:
         domain.notes.append(f"these lists beside it are not used: {some(os.path.relpath(p, root) for p in unused)}")
 
 
-def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str | None = None) -> Domain:
-    """`task` decides whether bare folders of images are identities or classes; without it, their names do."""
+def read_domain(
+    name: str, data_dir: Path, task: str | None = None, cuhk03: str | None = None, pattern: str | None = None
+) -> Domain:
+    """`pattern` says where the labels stand in a path. Without one the layout is recognised, and `task` decides
+    whether bare folders of images are identities or classes; without that, their names do."""
     paths, found = locate(name, data_dir.expanduser()), []
+    folders = {path: Folder(path) for path in paths if path.is_dir()}
     for path in paths:
-        if path.is_dir():
-            found += classes_in(path) if task == "classification" else recognise(Folder(path), task)
+        if path in folders and pattern:
+            found.append(reid_layouts._by_pattern(folders[path], pattern))
+        elif path in folders:
+            found += classes_in(path) if task == "classification" else recognise(folders[path], task)
         elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
             if (listed := reid_layouts.csv_file(path, Folder(path.parent))) is None:
                 raise UserError(f"{path} has no header row with the columns path, identity, camera and split")
@@ -271,7 +313,10 @@ def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str 
     if not any(domain.splits.values()) and not domain.misnamed:
         raise nothing_in(name, domain.root, "".join(f"{note}. " for note in domain.notes))
     check_plausible(domain)
-    for samples in (*domain.splits.values(), domain.validation):  # one order, however the file system or a list had them
+    for samples in (
+        *domain.splits.values(),
+        domain.validation,
+    ):  # one order, however the file system or a list had them
         samples.sort(key=lambda s: (natural(s.label), natural(s.camera), fold(os.path.basename(s.path)), s.path))
     if (domain.root / GENERATED).is_file():
         domain.layout += ", generated data"
@@ -279,6 +324,7 @@ def read_domain(name: str, data_dir: Path, task: str | None = None, cuhk03: str 
         domain.notes.append(f"--cuhk03 {cuhk03} has no effect: this copy's folders do not say which protocol it is")
     compare_counts(domain, name)
     note_unused_lists(domain)
+    domain._count_left_out(folders.values())
     return domain
 
 
@@ -289,27 +335,40 @@ def classes_in(path: Path) -> list[Domain]:
 
 
 def nothing_in(name: str, path: Path, why: str = "") -> UserError:
-    files = (
-        [file for level in Folder(path).levels(2) for f in level for file in f.files] if path.is_dir() else [path.name]
-    )
-    if any(plain(file) == "cuhk03mat" for file in files):
+    levels = Folder(path).levels(2) if path.is_dir() else ()
+    if any(
+        plain(file) == "cuhk03mat" for file in [path.name, *(n for level in levels for f in level for n in f.files)]
+    ):
         return UserError(
             f"{path} has cuhk-03.mat, but no images in a layout that is read. Get CUHK03-NP from {CUHK03_NP}, or let "
             "open-reid unpack the .mat file into images/, meta.json and splits.json for the classic protocol."
         )
     known = KNOWN.get(name.upper())
-    if archives := [file for file in files if file.lower().endswith((".zip", ".tar", ".gz", ".tgz", ".rar", ".7z"))]:
-        why += f"Unpack {archives[0]} first. "
+    why += _packed(path, name)
     expected = f"{known.expected}, from {known.home}" if known else "one of the layouts in docs/data.md, or a CSV list"
-    return UserError(f"found no labelled images in {path}. {why}Expected {expected}. --demo needs no data.")
+    advice = _advice(path) or " --demo needs no data."
+    return UserError(f"found no labelled images in {path}. {why}Expected {expected}.{advice}")
 
 
-def read_domains(names: list[str], data_dir: Path, task: str | None = None, cuhk03: str | None = None) -> list[Domain]:
+def _pattern_of(name: str, patterns: Sequence[str]) -> str | None:
+    """Among --name-pattern's values, the domain's own NAME=PATTERN, or else the one for all."""
+    own = [text.removeprefix(f"{name}=") for text in patterns if text.startswith(f"{name}=")]
+    found = own or [text for text in patterns if not re.match(r"[^{(*]+=", text)]
+    if len(found) > 1:
+        raise UserError(f"--name-pattern gives {name} several patterns. Give each domain one, as NAME=PATTERN.")
+    return found[0] if found else None
+
+
+def read_domains(
+    names: list[str], data_dir: Path, task: str | None = None, cuhk03: str | None = None, patterns: Sequence[str] = ()
+) -> list[Domain]:
     """Domains of one task. Bare folders follow any domain whose layout leaves no doubt."""
-    domains = [read_domain(name, data_dir, task, cuhk03) for name in names]
+    domains = [read_domain(name, data_dir, task, cuhk03, _pattern_of(name, patterns)) for name in names]
     task = task or next((domain.task for domain in domains if not domain.task_is_a_guess), None)
     if task:
-        domains = [read_domain(d.name, data_dir, task, cuhk03) if d.task != task else d for d in domains]
+        domains = [
+            read_domain(d.name, data_dir, task, cuhk03) if d.task_is_a_guess and d.task != task else d for d in domains
+        ]
     if len({task or domains[0].task} | {domain.task for domain in domains}) > 1:
         tasks = ", ".join(f"{domain.name} is for {domain.task}" for domain in domains)
         raise UserError(f"the data and the task do not agree: {tasks}. For bare folders, --task says which they are.")

@@ -1,13 +1,16 @@
-"""What the names of folders and images say, and when taking folders for people or classes is implausible."""
+"""What the paths of images say: by a stated pattern, or by inference, which stops wherever a path has two readings."""
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import cache
+from pathlib import Path
 
 from domain import Sample
 from errors import UserError, some
-from files import Folder, fold, plain, whole_number
+from files import IMAGE, Folder, fold, plain, whole_number
 
 Parts = tuple[str, ...]  # an image's path below a split's folder
 
@@ -31,6 +34,93 @@ SPLIT_FOLDER = re.compile(
     r"|gallery)(set|split|images|data)?[0-9]*"
 )
 ALSO_CLASSES = {"train", "probe", "gallery"}
+_FIELD = r"\{(identity|camera|split|class)(?::([1-9]))?\}"
+_UNBOUNDED = r"[a-z]\}(\*|\{\w+\})|\*\{\w+\}"  # a field whose end or start is not fixed
+_COUNTER = re.compile(  # what comes before a number that is no person's: a word for a picture, or a date's year
+    r"(?<![a-z])(im(g|age)?|pic|photo|f(rame)?|shot|vid(eo)?|clip|seq|aug|patch|dsc)s?[ _-]?$|(?<!\d)20\d\d[-_.]"
+)
+_ANY_CAMERA = rf"{CAMERA.pattern}|{LETTERED_CAMERA.pattern}|(?-i:\dC)(\d+)"
+_CLAIMS = {  # how a folder, and how an image's name, says each
+    "identities": (r"^(0\d\d+)$|^(?:person|id|p)[ _-]?(\d+)$", r"(?<![a-z])(?:person|identity|p?id)[ _-]?(\d+)"),
+    "cameras": (r"^c(?:am|amera)?[ _-]?(\d+)$|^cam(?:era)?[ _-](\w)$", _ANY_CAMERA),
+}
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """A --name-pattern as a regular expression for the end of a path. docs/data.md has the syntax."""
+    regex, tokens = "", [match[0] for match in re.finditer(rf"{_FIELD}|.", pattern.replace("\\", "/"))]
+    for i, token in enumerate(tokens):
+        if not (field := re.fullmatch(_FIELD, token)):
+            regex += {"*": "[^/]*?", "?": "[^/]", "#": r"(?<!\d)\d+"}.get(token, re.escape(token))
+        elif field[2]:
+            regex += rf"(?P<{field[1]}{i}>[-\d]{{{field[2]}}})"
+        elif tokens[i + 1 : i + 2] == ["/"] and tokens[i - 1 : i] in ([], ["/"]):
+            regex += rf"(?P<{field[1]}{i}>[^/]+)"
+        else:
+            regex += rf"(?P<{field[1]}{i}>-?[^\W_]+?)(?!(?<=\d)\d)"
+    regex = f"{'^' if pattern.startswith('/') else '/'}{regex}(?:{IMAGE})*$"
+    if "(?P<" not in pattern and ({"{", "}"} & set(tokens) or re.search(_UNBOUNDED, pattern)):
+        raise UserError(
+            f"--name-pattern {pattern!r}: the fields are {{identity}}, {{camera}}, {{split}} and {{class}}. One that "
+            "touches * or another needs a number of digits, as in {identity:4}, or some text between them."
+        )
+    try:
+        compiled = re.compile(pattern if "(?P<" in pattern else regex, re.IGNORECASE)
+    except re.error as error:
+        raise UserError(f"--name-pattern {pattern!r} is not a regular expression: {error}") from error
+    fields = {group.rstrip("0123456789") for group in compiled.groupindex} - {"split"}
+    if fields not in ({"identity"}, {"identity", "camera"}, {"class"}):
+        raise UserError(f"--name-pattern {pattern!r} needs {{identity}}, with or without {{camera}}, or else {{class}}")
+    return compiled
+
+
+def _fields(pattern: str, parts: Parts) -> dict[str, str]:
+    """What a path says by a pattern, or nothing if it does not fit. The values of a repeated field are joined."""
+    match = _compiled(pattern).search(unicodedata.normalize("NFC", "/" + "/".join(parts)))
+    found: dict[str, str] = {}
+    for group, value in match.groupdict("").items() if match else ():
+        field, value = group.rstrip("0123456789"), "-1" if re.fullmatch("0+-1", value) else whole_number(fold(value))
+        found[field] = f"{found[field]}/{value}" if field in found else value
+    return found
+
+
+def _columns(paths: Sequence[Parts]) -> list[tuple[str, ...]]:
+    """The paths of the commonest form, cut into columns: one for each folder/, and each word, number or mark."""
+    stems = (re.findall(r"\d+|[^\W\d_]+|.", os.path.splitext(parts[-1])[0]) for parts in paths)
+    rows = [[f"{name}/" for name in parts[:-1]] + stem for parts, stem in zip(paths, stems, strict=True)]
+    length = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    return list(zip(*(row for row in rows if len(row) == length), strict=True))
+
+
+def _advice(path: Path) -> str:
+    """A pattern that would fit the images in a folder, and what it makes of a few. The user judges it; we never do."""
+    paths = [parts for parts, _ in Folder(path).walk()] if path.is_dir() else []
+    if not paths:
+        return ""
+    cells, people, cameras = [""], dict[int, int](), []
+    for i, column in enumerate(_columns(paths), 1):
+        first, count = column[0], len(set(column))
+        if 1 < count < len(column) and not SPLIT_FOLDER.fullmatch(plain(first)):
+            if is_view(first.rstrip("/")) or re.search(r"(?<![a-z])c(am|amera)?[ _-]?$", fold("".join(cells))):
+                cameras.append(i)
+            else:
+                people[i] = min(count, 21)  # more than any set has cameras. Of several such, frames come last.
+        cells.append(first if count == 1 else "#" if first.isdigit() else "*/" if "/" in first else "*")
+    person = sorted(people, key=lambda i: -people[i])[:1]
+    cameras += [i for i, count in people.items() if [i] != person and count < 21]
+    for i, field in zip(person and person + cameras, ("{identity}", "{camera}"), strict=False):
+        cells[i] = field + "/" * ("/" in cells[i])
+    pattern = re.sub(r"^(\*/)+", "", "".join(cells))
+    if not person or re.search(_UNBOUNDED, pattern) or pattern.count("{") > 2:
+        pattern = "{identity:4}*"
+    advice = (
+        f'\nOr say where the labels stand. Use or adapt this, if it reads these rightly:\n--name-pattern "{pattern}"'
+    )
+    for parts in paths[:: len(paths) // 3 + 1]:
+        said = ", ".join(f"{field} {value}" for field, value in _fields(pattern, parts).items())
+        advice += f"\n  {'/'.join(parts)}: {said or 'does not fit'}"
+    return advice
 
 
 def is_camera(name: str) -> bool:
@@ -105,9 +195,47 @@ def check_folders_agree(folder: Folder, named: list[tuple[str, str]]) -> None:
     if 1 < len(subfolders) < len(pairs) and (len(numbers) < len(pairs) or len(numbers) == len(named)):
         raise UserError(
             f"in {folder.path}, the identities may be the subfolders ({some(sorted(subfolders), 3)}) or the numbers "
-            "that start the images' names, and the two disagree. Rename the images like cam1_001.jpg if it is the "
-            "subfolders, or move the images out of them if it is the numbers."
+            f"that start the images' names, and the two disagree. A CSV list can say which.{_advice(folder.path)}"
         )
+
+
+def _disagreement(read: list[tuple[Parts, Sample]]) -> str:
+    """Whatever the folders or the names say of identities or cameras must go one to one with what was read."""
+    for column, (what, patterns) in enumerate(_CLAIMS.items(), 1):
+        for pattern, place in zip(patterns, (slice(-1), slice(-1, None)), strict=True):
+            search, claims = re.compile(pattern, re.IGNORECASE).search, []
+            for parts, sample in read:
+                match = next(filter(None, map(search, parts[place])), None)
+                if match and sample[column] and "body" not in sample.camera:  # occluded copies keep their names
+                    claims.append((fold("".join(match.groups(""))).lstrip("0"), sample[column], parts))
+            if 4 * len(claims) < 3 * len(read) or len({claim[0] for claim in claims}) == len(claims):
+                continue  # a chance likeness in a few names, or a count of the images
+            by_claim, by_value = dict[str, tuple[str, str, Parts]](), dict[str, tuple[str, str, Parts]]()
+            for claim in claims:
+                for other in (by_claim.setdefault(claim[0], claim), by_value.setdefault(claim[1], claim)):
+                    if other[:2] != claim[:2]:
+                        return (
+                            f"names and folders give different {what} for {'/'.join(other[2])} and {'/'.join(claim[2])}"
+                        )
+    return ""
+
+
+def _doubt_flat(paths: Sequence[Parts], counters: bool, places: int = 3) -> str:
+    """Whether a place in FOLDER/image names runs across the folders as people run across cameras. With `counters` it
+    may do so once in each folder, as a count of the images would too. Names that vary in more `places` hold times or
+    boxes, and are let through."""
+    columns = _columns(paths)
+    folders = sorted({folder.rstrip("/") for folder in columns[0]}) if columns else []
+    paired = (set(zip(columns[0], column, strict=True)) for column in columns)
+    varying = {i: pairs for i, pairs in enumerate(paired) if len(pairs) > len(folders)}
+    for i, pairs in varying.items() if len(varying) <= places else ():
+        before, seen = fold("".join(column[0] for column in columns[1:i])), Counter(value for _, value in pairs)
+        shared = sorted(value for value, count in seen.items() if count > 1 and len(value) < 7)
+        grouped = 2 * len(pairs) <= len(columns[i]) or re.search(r"(?<![a-z])(person|identity|pid|id|p)[ _-]?$", before)
+        enough = len(shared) > max(len(folders), len(seen) / 2, 5 if grouped else 7)
+        if enough and (grouped or counters) and not _COUNTER.search(before):
+            return f"{some(folders, 3)} may be cameras or sites, and the people in the names ({some(shared, 3)})"
+    return ""
 
 
 def doubt_labels(paths: Sequence[Parts], views: bool = True) -> str:
@@ -122,7 +250,7 @@ def doubt_labels(paths: Sequence[Parts], views: bool = True) -> str:
     return ""
 
 
-def doubt_people(paths: Sequence[Parts]) -> str:
+def doubt_people(paths: Sequence[Parts], in_cameras: bool = False) -> str:
     """Why the first folders of these paths are not people, or '' if they may be."""
     people = sorted({parts[0] for parts in paths})
     if splits := [name for name in people if SPLIT_FOLDER.fullmatch(plain(name))]:
@@ -141,7 +269,16 @@ def doubt_people(paths: Sequence[Parts]) -> str:
     few = len(people) <= 3 and len(paths) >= (100 if likely else 8 * len(people))
     if people and (few or (len(people) <= 10 and not likely and len(paths) >= 100 * len(people))):
         return f"{len(paths):,} images would be of only {len(people)} people ({some(people)})"
-    return ""
+    if in_cameras:
+        return ""
+    unplaced = [parts for parts in paths if not re.search(_ANY_CAMERA, "/".join(parts[1:]), re.IGNORECASE)]
+    inner = Counter(name for _, name in folders & {parts[:2] for parts in unplaced})
+    tracks = any(re.match(r"0\d\d|t\d|track|seq|clip|vid", fold(name)) for name in inner)
+    if tracks or (len(people) > 2 and 2 * list(inner.values()).count(1) > len(inner)):
+        return f"the folders {some(sorted(inner), 3)} inside the people's may be tracklets, and not cameras"
+    spelt_out = all(map(PERSON.search, people))
+    flat = [parts for parts in unplaced if len(parts) == 2]
+    return "" if spelt_out or len(people) > 20 else _doubt_flat(flat, counters=len(people) <= 10)
 
 
 def doubt_cameras(paths: list[Parts]) -> str:
@@ -160,4 +297,4 @@ def doubt_cameras(paths: list[Parts]) -> str:
         pairs = {(parts[0], person_in(parts[1])) for parts in paths if len(parts) == 2 and person_in(parts[1])}
         if pairs and len(pairs) < len({number for _, number in pairs}) + 2:
             return f"the numbers that start the images' names hardly recur in {some(cameras)}, so may not be people"
-    return doubt_people(people)
+    return doubt_people(people, in_cameras=True)

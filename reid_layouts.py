@@ -4,42 +4,27 @@ import json
 import os
 import re
 import unicodedata
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+import files
+import naming
 from domain import Domain, Sample, natural
-from errors import UserError, some
-from files import (
-    Folder,
-    bytewise,
-    column_labels,
-    fold,
-    listed_file,
-    parse_text,
-    plain,
-    read_list,
-    table_rows,
-    whole_number,
-)
+from errors import UserError
+from files import Folder, bytewise, column_labels, fold, parse_text, plain, read_list, table_rows, whole_number
 from naming import CAMERA as CAMERA  # these three are kept for programs that import them from here
 from naming import MARKET_NAME as MARKET_NAME
 from naming import MSMT17_NAME as MSMT17_NAME
-from naming import (
-    camera_folders,
-    check_folders_agree,
-    doubt_cameras,
-    doubt_people,
-    in_camera_folder,
-    in_identity_folder,
-    in_words,
-    parse_name,
-    person_in,
-)
+from naming import camera_folders, in_camera_folder, in_identity_folder, in_words, parse_name, person_in
 
+_VALIDATION = ("val", "validation", "valid")
 SPLIT_NAMES = {
-    "train": ("bounding_box_train", "train_all", "train", "image_train", "training", "trainval", "val", "validation"),
+    "train": ("bounding_box_train", "train_all", "train", "image_train", "training", "trainval", *_VALIDATION),
     "query": ("query", "image_query", "probe", "queries", "test_probe"),
     "gallery": ("bounding_box_test", "gallery", "test", "image_test", "test_gallery"),
 }
+_SPLIT_OF = {plain(name): split for split, names in (SPLIT_NAMES | {"val": _VALIDATION}).items() for name in names}
 COLUMNS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
     "identity": ("identity", "pid", "personid", "person", "id"),
@@ -50,11 +35,112 @@ GRID_NAME = re.compile(r"([0-9]{4})_([0-9])(_[0-9]+){5}\.")  # person, camera, f
 CUHK01_NAME = re.compile(r"([0-9]{4})([0-9]{3})\.")  # person and shot
 NO_VALUE = re.compile(  # as people, pandas, R, SQL and spreadsheets write it. Na and Nan are names.
     r"[-?.\u2013\u2014]*|NaN|nan|NAN|NA|na|\\N|#[A-Z/0]+[!?]?"
-    r"|(?i:#?n/a|n\.a\.?|<na>|null|none|nil|unknown|undefined|unlabell?ed|missing|tbd)"
+    r"|(?i:#?n/a|n\.a\.?|<na>|null|none|nil|unknown|undefined|unlabell?ed|missing|tbd|-?inf(inity)?)"
 )
 JUNK = "-1"
 PER_CAMERA = "a folder per camera"
 PRID_SHARED = 200  # above this, a number is a different person in each of PRID's cameras
+
+
+class _Set(NamedTuple):
+    """A public set. Its splits name folders, and with no `query` every image of the gallery queries the others."""
+
+    title: str
+    names: str  # patterns, as for --name-pattern, from a split's folder down
+    train: str = ""
+    query: str = ""
+    gallery: str = ""
+    val: str = ""
+
+    def read(self, root: Folder) -> Domain | None:
+        places = {split: _folders(root, getattr(self, split)) for split in (*SPLIT_NAMES, "val")}
+        if not any(places.values()) and plain(root.name) in map(plain, " ".join(self[2:]).split()):
+            places = {"train": [root], "query": [], "gallery": [root] if self.gallery else [], "val": []}
+        folders = list(dict.fromkeys(folder for of_split in places.values() for folder in of_split))
+        if not any(self.sample(folder, *image) for folder in folders for image in islice(folder.walk(), 10)):
+            return None
+        domain, read = empty(root.path, self.title), dict[Folder, list[Sample]]()
+        for folder in folders:
+            found = {path: self.sample(folder, parts, path) for parts, path in folder.walk()}
+            domain.misnamed += [f"{path} (it is not named as in {self.title})" for path in found if not found[path]]
+            read[folder] = [sample for sample in found.values() if sample and sample.label != JUNK]
+        places["query"] = places["query"] or places["gallery"]
+        for split, samples in (domain.splits | {"val": domain.validation}).items():
+            distractor = "0" if self.title in ("GRID", "MARS") and split != "gallery" else None
+            samples += [sample for folder in places[split] for sample in read[folder] if sample.label != distractor]
+        how = "every image queries the other cameras" if places["query"] == places["gallery"] else ""
+        if set(places["train"]) & set(places["gallery"]):
+            domain.notes.append(no_split(how or f"{self.query} queries {self.gallery}"))
+        elif how and places["gallery"]:
+            domain.notes.append(f"it has no query folder, so among its test images {how}")
+        domain.notes += [_NOTES[self.title]] if self.title in _NOTES else []
+        return domain
+
+    def sample(self, folder: Folder, parts: naming.Parts, path: str) -> Sample | None:
+        fits = (
+            naming._fields(f"/{names}", below)
+            for names in self.names.split()
+            for below in (parts, (folder.name, *parts))
+        )
+        said = next(filter(None, fits), None)
+        return Sample(path, said["identity"], said.get("camera", "")) if said else None
+
+
+_DUKE = "*/*/{identity:4}C{camera:1}F#X# */*/{identity:4}_C{camera:1}_F#_X#"
+_PRCC = "{identity:3}/{camera}_cropped_rgb# {camera}/{identity:3}/cropped_rgb#"
+_SETS = (
+    _Set("GRID", "{identity:4}_{camera:1}_#_#_#_#_#", "probe gallery", "probe", "gallery"),
+    _Set("i-LIDS", "{identity:4}{camera:3}", "Persons", "", "Persons"),
+    _Set("CUHK-SYSU", "p{identity}_s#*", "cropped_images"),
+    _Set("SenseReID", "{identity:5}_{camera:1}", "", "test_probe", "test_gallery"),
+    _Set("LTCC", "{identity:3}_#_c{camera}_#", "train", "query", "test"),
+    _Set("PRCC", _PRCC, "train", "test/B test/C", "test/A", "val"),
+    _Set("VC-Clothes", "{identity:4}-{camera:2}-#-#", "train", "query", "gallery"),
+    _Set("MARS", "*/{identity:4}C{camera:1}T#F#", "bbox_train", "", "bbox_test"),
+    _Set("DukeMTMC-VideoReID", _DUKE, "train", "query", "gallery"),
+    _Set("MOT patches", "{identity}_MOT#-*_{camera:7}_acc_data", "bounding_box_train", "", "bounding_box_test"),
+)
+_NOTES = {
+    **dict.fromkeys(("i-LIDS", "MOT patches"), "it records no cameras, so a shot's number stands for one"),
+    **dict.fromkeys(("MARS", "DukeMTMC-VideoReID"), "frames are scored one by one, where papers score tracklets"),
+    **dict.fromkeys(("LTCC", "PRCC", "VC-Clothes"), "the same and changed clothes are scored together"),
+}
+grid = _SETS[0].read
+
+
+def _folders(root: Folder, paths: str) -> list[Folder]:
+    found = []
+    for top, _, below in (path.partition("/") for path in paths.split()):
+        folder = root.folder(top)
+        found.append(folder.folder(below) if folder and below else folder)
+    return [folder.unwrapped() for folder in found if folder]
+
+
+def _by_pattern(root: Folder, pattern: str) -> Domain:
+    """Every image below `root`. Its split is its {split}, or else the last of its folders that is named like one."""
+    domain, said = empty(root.path, f"names like {pattern}"), dict[str, tuple[str, ...]]()
+    read: dict[str, list[Sample]] = {split: [] for split in (*SPLIT_NAMES, "val", "")}
+    for parts, path in root.walk():
+        fields = naming._fields(pattern, parts)
+        words = (fields["split"],) if "split" in fields else tuple(p for p in parts[:-1] if plain(p) in _SPLIT_OF)
+        split = _SPLIT_OF.get(plain(words[-1])) if words else ""
+        label = fields.get("identity") or fields.get("class")
+        if not label or split is None:
+            domain.misnamed.append(f"{path} ({f'{words[-1]} is no split' if label else f'it does not fit {pattern}'})")
+        elif said.setdefault(split, words) != words:
+            both = " and ".join("/".join(each) for each in (said[split], words))
+            raise UserError(f"in {root.path}, both {both} would be the {split} split. Move one of them away.")
+        elif label != JUNK:
+            read[split].append(Sample(path, label, fields.get("camera", "")))
+    whole = not any(said.keys() - {""})
+    train, domain.validation = read["" if whole else "train"], read["val"]
+    if "class" in "".join(naming._compiled(pattern).groupindex):
+        domain.task, domain.splits = "classification", {"train": train, "test": read["gallery"] or train + read["val"]}
+        return domain
+    domain.splits = {"train": train + read["val"], "query": read["query"], "gallery": read["gallery"]}
+    if whole or (read["gallery"] and not read["query"]):
+        query_across_cameras(domain, read["gallery"] or train, whole)
+    return domain
 
 
 def empty(root: Path, layout: str) -> Domain:
@@ -68,21 +154,24 @@ def read_split(domain: Domain, split: str, folder: Folder) -> None:
     samples = [parse_name(path) for _, path in found]
     if 2 * sum(map(bool, samples)) > len(found) and not any("body" in fold(camera.name) for camera in cameras):
         nested = [(parts[0], s.label) for (parts, _), s in zip(found, samples, strict=True) if s and len(parts) > 1]
-        check_folders_agree(folder, nested)
+        naming.check_folders_agree(folder, nested)
     elif cameras:
         domain.layout, samples = PER_CAMERA, [in_camera_folder(parts, path) for parts, path in found]
-        domain.doubt = domain.doubt or doubt_cameras([parts for parts, _ in found if len(parts) > 1])
+        domain.doubt = domain.doubt or naming.doubt_cameras([parts for parts, _ in found if len(parts) > 1])
     elif folder.folders:
         domain.layout = "a folder per identity"
         samples = [in_identity_folder(parts, path) if len(parts) > 1 else None for parts, path in found]
-        domain.doubt = domain.doubt or doubt_people([parts for parts, _ in found if len(parts) > 1])
+        domain.doubt = domain.doubt or naming.doubt_people([parts for parts, _ in found if len(parts) > 1])
     else:
         samples = [sample or in_words(path) for sample, (_, path) in zip(samples, found, strict=True)]
-    for (_, path), sample in zip(found, samples, strict=True):
+    read = []
+    for (parts, path), sample in zip(found, samples, strict=True):
         if sample is None:
             domain.misnamed.append(f"{path} (its name is not like 0002_c1_x.jpg, nor is it in an identity's folder)")
-        elif sample.label != JUNK:
-            domain.splits[split].append(sample)
+        elif sample.label not in (JUNK, "00-1"):
+            read.append((parts, sample))
+    domain.splits[split] += [sample for _, sample in read]
+    domain.doubt = domain.doubt or naming._disagreement([pair for pair in read if len(pair[0]) > 1])
 
 
 def query_across_cameras(domain: Domain, samples: list[Sample], whole_set: bool = True) -> Domain:
@@ -103,10 +192,8 @@ def query_across_cameras(domain: Domain, samples: list[Sample], whole_set: bool 
 
 
 def no_split(how: str) -> str:
-    return (
-        f"it has no split of its own, so all its people are used: as a target, {how}. "
-        "This is not the ten random halves that the literature averages"
-    )
+    halves = "with --splits 10, the ten random halves that papers average"
+    return f"it has no split of its own. As a target, {how}: all its people or, {halves}"
 
 
 def split_folders(root: Folder, reid: bool = False) -> Domain | None:
@@ -125,7 +212,7 @@ def split_folders(root: Folder, reid: bool = False) -> Domain | None:
     for split, folder in folders.items():
         if folder:
             read_split(domain, split, folder)
-    validation = root.folder("val", "validation")
+    validation = root.folder(*_VALIDATION)
     if validation and folders["train"] not in (validation, root.folder("train_all"), root.folder("trainval")):
         trained = len(domain.splits["train"])
         read_split(domain, "train", validation)
@@ -155,7 +242,6 @@ def camera_first(root: Folder) -> Domain | None:
         return None
     for folder in root.folders:
         if folder not in cameras and (prepared := split_folders(folder)):
-            prepared.notes.append(f"this split is used, and not {some(camera.name for camera in cameras)} beside it")
             return prepared
     domain = identity_folders(root)
     people = {sample.label for sample in domain.splits["train"]}
@@ -178,32 +264,12 @@ def prid(root: Folder) -> Domain | None:
         return None
     domain = empty(shots.path, "PRID 2011")
     read_split(domain, "train", shots)
-    domain.layout, domain.splits["train"] = (
-        "PRID 2011",
-        [
-            s._replace(label=f"{s.camera}/{s.label}") if s.label.isdigit() and int(s.label) > PRID_SHARED else s
-            for s in domain.splits["train"]
-        ],
-    )
+    domain.layout = "PRID 2011"
+    for i, (path, label, camera) in enumerate(domain.splits["train"]):
+        if label.isdigit() and int(label) > PRID_SHARED:
+            domain.splits["train"][i] = Sample(path, f"{camera}/{label}", camera)
     domain.notes.append(f"above {PRID_SHARED}, a number is a different person in each camera")
     return query_across_cameras(domain, domain.splits["train"])
-
-
-def grid(root: Folder) -> Domain | None:
-    """GRID. Its gallery's distractors are all numbered 0000, so they do not train."""
-    probe, gallery = root.folder("probe"), root.folder("gallery")
-    if not (probe and gallery and any(map(GRID_NAME.match, probe.unwrapped().images))):
-        return None
-    domain = empty(root.path, "GRID")
-    for split, folder in (("query", probe), ("gallery", gallery)):
-        for parts, path in folder.walk():
-            if match := GRID_NAME.match(parts[-1]):
-                domain.splits[split].append(Sample(path, whole_number(match[1]), match[2]))
-            else:
-                domain.misnamed.append(f"{path} (its name is not like GRID's 0001_1_25004_107_32_106_221.jpeg)")
-    domain.splits["train"] = [s for s in domain.splits["query"] + domain.splits["gallery"] if s.label != "0"]
-    domain.notes.append(no_split("probe queries gallery"))
-    return domain
 
 
 def cuhk01(root: Folder) -> Domain | None:
@@ -281,8 +347,8 @@ def cuhk03_classic(root: Folder) -> Domain | None:
             domain.layout = f"open-reid's {about['name']} (split 0)"
         for name, key in (("train", "trainval"), ("query", "query"), ("gallery", "gallery")):
             for identity in split[key]:
-                for camera, files in enumerate(about["identities"][identity]):
-                    for file in {"train": files, "query": files[-1:], "gallery": files[:-1] or files}[name]:
+                for camera, shots in enumerate(about["identities"][identity]):
+                    for file in {"train": shots, "query": shots[-1:], "gallery": shots[:-1] or shots}[name]:
                         path = images.unwrapped().resolve(file) or str(images.path / file)
                         domain.splits[name].append(Sample(path, str(identity), str(camera)))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -308,30 +374,31 @@ def csv_identities(domain: Domain, cells: list[tuple[int, str]]) -> list[str]:
 
 def csv_file(path: Path, root: Folder) -> Domain | None:
     """Paths are relative to the file's folder. Without a split column, all of it trains."""
-    text = parse_text(path, str)
+    text, rows, places = parse_text(path, str), [], dict[tuple[str, str], int]()
     try:
-        rows = table_rows(text, COLUMNS, needed=2, checked=("path", "split"))
+        table = files._table(text, COLUMNS, needed=2, checked=("path", "split"))
+        if not next(table, None):
+            return None
+        for line, row in table:  # each is checked as it comes, so that a fault is reported at once
+            where = f"line {line}"
+            if blank := [column for column, cell in row.items() if NO_VALUE.fullmatch(cell)]:
+                raise UserError(f"{where}: the {blank[0]} is {row[blank[0]] or 'empty'}. Fill it in, or drop the row.")
+            if (split := _SPLIT_OF.get(plain(row.get("split", "train")))) is None:
+                raise UserError(f"{where}: the split {row['split']!r} is not train, val, query or gallery")
+            missing = f"there is no file {row['path']} (paths start from {root.path})"
+            file = files.listed_file(root, row["path"], where, missing)
+            if (first := places.setdefault((file, "train" if split == "val" else split), line)) != line:
+                raise UserError(f"{where}: {bytewise(row['path'])} is already on line {first}")
+            rows.append((line, row))
     except UserError as error:
         raise UserError(f"{path}, {error}") from error
-    if rows is None:
-        return None
-    for line, row in rows:
-        if blank := [column for column, cell in row.items() if NO_VALUE.fullmatch(cell)]:
-            value = row[blank[0]] or "empty"
-            raise UserError(f"{path}, line {line}: the {blank[0]} is {value}. Fill it in, or drop the row.")
-    domain, seen = empty(path, "CSV"), dict[tuple[str, str], int]()
+    domain = empty(path, "CSV")
     identities = csv_identities(domain, [(line, row["identity"]) for line, row in rows])
     cameras = column_labels(path, [(line, row.get("camera", "")) for line, row in rows])
-    splits = {plain(name): split for split, names in SPLIT_NAMES.items() for name in names}
-    for (line, row), identity, camera in zip(rows, identities, cameras, strict=True):
-        where = f"{path}, line {line}"
-        if (split := splits.get(plain(row.get("split", "train")))) is None:
-            raise UserError(f"{where}: the split {row['split']!r} is not train, query or gallery")
-        file = listed_file(root, row["path"], where, f"there is no file {row['path']} (paths start from {root.path})")
-        if seen.setdefault((file, split), line) != line:
-            raise UserError(f"{where}: {bytewise(row['path'])} is already on line {seen[file, split]}")
+    for (file, split), (_, row), identity, camera in zip(places, rows, identities, cameras, strict=True):
         if identity != JUNK:
             domain.splits[split].append(Sample(file, identity, camera))
+            domain.validation += domain.splits[split][-1:] if plain(row.get("split", "")) in _VALIDATION else []
     if len(rows) > 1 and len({(row["identity"], row.get("camera"), row.get("split")) for _, row in rows}) == len(rows):
         check_id_column(path, text)
     if rows and "split" not in rows[0][1]:

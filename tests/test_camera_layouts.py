@@ -1,6 +1,7 @@
 """Cameras, views and splits are never people or classes, and an implausible reading stops."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -187,12 +188,12 @@ def test_people_with_a_folder_for_each_camera_stay_people(name, tmp_path):
         ("{c}/{p}.jpg", ("probe", "gallery"), TASKS, "most of its images have no label"),
     ],
 )
-def test_an_implausible_reading_stops_and_advises_no_flag(name, cameras, tasks, cause, tmp_path):
+def test_an_implausible_reading_stops_and_advises_only_a_pattern(name, cameras, tasks, cause, tmp_path):
     draw(tmp_path / "mine", name, cameras=cameras)
     for task in tasks:
         with pytest.raises(UserError, match=rf"({cause}).*labels read.*CSV") as error:
             read_domain("mine", tmp_path, task)
-        assert " --" not in str(error.value)
+        assert re.findall(r"\s(--\S+)", str(error.value)) == ["--name-pattern"]
 
 
 def test_hundreds_of_images_are_not_of_two_numbered_people(tmp_path):

@@ -80,7 +80,7 @@ def test_every_row_is_read(header, row, tmp_path):
         (HEADER, with_identities("aB", "Ab", "c"), "line 6: is 'Ab' the same person as 'aB' on line 2"),
         *(
             (HEADER, with_identities("1", blank, "2"), "line 6: the identity is")
-            for blank in ("n/a", "Null", "none", "unknown", "?", "-", "<NA>")
+            for blank in ("n/a", "Null", "none", "unknown", "?", "-", "<NA>", "Infinity")
         ),
     ],
 )
