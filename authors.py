@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attention import Highlighter
+from backbones import backbone_of
 from dacs import DACS, Freezer
 from data import Site
-from errors import UserError
 from federated import Client, State, Turn
 from losses import Output, authenticity_loss, diversity_loss, gradient_only_to
 from reid_model import Model
@@ -27,6 +27,11 @@ from style import StyleLearning, adain, coin, mix
 Batch = tuple[Tensor, Tensor]
 
 
+def _on_vit(settings: Settings) -> bool:
+    """DACS's authors have separate scripts for it."""
+    return backbone_of(settings.backbone).family == "vit"
+
+
 class DACSCode(Client):
     """The networks and the schedule that all of DACS's scripts share."""
 
@@ -35,19 +40,17 @@ class DACSCode(Client):
         changes = super().defaults(settings)
         if settings.task == "reid" and settings.rounds == Settings.rounds:  # a preset keeps its own
             changes["rounds"] = 41
-        if settings.backbone == "vit":
+        if _on_vit(settings):
             changes["weights"] = "google/vit-base-patch16-224"
         return changes
 
     @classmethod
     def parts(cls, settings: Settings) -> dict[str, Any]:
         parts = super().parts(settings)
-        if settings.backbone == "vit":
+        if _on_vit(settings):
             parts |= {"neck": False, "drop_path": 0.1, "vit_as_dacs": True}
         if settings.backbone == "resnet18" and settings.last_stage == 4:
             parts["last_stride"] = 2
-            if settings.stripes > (rows := math.ceil(settings.size[0] / 32)):
-                raise UserError(f"--stripes {settings.stripes}: the authors' resnet18 has {rows} rows at this --size")
         return parts
 
 
@@ -58,7 +61,7 @@ class FedPavAuthors(DACSCode):
 
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
-        return super().defaults(settings) | ({} if settings.backbone == "vit" else {"momentum": 0.0})
+        return super().defaults(settings) | ({} if _on_vit(settings) else {"momentum": 0.0})
 
 
 def masked_entropy(logits: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ class DACSAuthors(DACSCode, DACS):
 
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
-        return super().defaults(settings) | ({} if settings.backbone == "vit" else {"lambda_au": 1.0})
+        return super().defaults(settings) | ({} if _on_vit(settings) else {"lambda_au": 1.0})
 
     def begin(self, received: State) -> None:
         super().begin(received)

@@ -1,10 +1,12 @@
 """The methods that DACS and StableFDG are compared with, each as its difference from the plain client."""
 
+from __future__ import annotations
+
 import copy
 import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +16,11 @@ from augment import normalise, unnormalise
 from federated import Client, State, Turn
 from perturb import cross_norm, interpolate_amplitudes, low_amplitudes, uncertain_styles
 from reid_model import Model, Output
-from settings import Settings
+from stablefdg import StableFDG
 from style import adain, coin, mix, style_of
+
+if TYPE_CHECKING:
+    from settings import Settings
 
 
 class Joint(Client):
@@ -40,9 +45,17 @@ def gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
+def _with_gradient(values: Iterable[Tensor], parameters: list[nn.Parameter]) -> list[Tensor]:
+    """Of one value for each parameter, those that go with `gradients`. A weight that the step did not use has none."""
+    return [value for value, parameter in zip(values, parameters, strict=True) if parameter.grad is not None]
+
+
 class FedProx(Client):
     """Li et al., MLSys 2020: the loss gains (mu / 2) |w - w_global|^2."""
 
+    flags: ClassVar[dict[str, dict[str, Any]]] = {
+        "prox_mu": dict(default=0.01, min=0, help="weight of the proximal term"),
+    }
     fixed_step = True
 
     def begin(self, received: State) -> None:
@@ -53,12 +66,15 @@ class FedProx(Client):
     @torch.no_grad()
     def correct_gradients(self) -> None:
         drift = torch._foreach_sub(list(self.w), self.w_global)
-        torch._foreach_add_(gradients(self.w), drift, alpha=self.settings.prox_mu)
+        torch._foreach_add_(gradients(self.w), _with_gradient(drift, self.w), alpha=self.settings.prox_mu)
 
 
 class MOON(Client):
     """Li et al., CVPR 2021: features are drawn to the global model's, and away from this client's last model's."""
 
+    flags: ClassVar[dict[str, dict[str, Any]]] = {
+        "moon_mu": dict(default=1.0, min=0, help="weight of the contrastive term"),
+    }
     fixed_step = True
     temperature = 0.5
 
@@ -108,8 +124,8 @@ class SCAFFOLD(Client):
         self.gradient_sum = [torch.zeros_like(w) for w in self.w]
 
     def correct_gradients(self) -> None:
-        torch._foreach_add_(self.gradient_sum, gradients(self.w))
-        torch._foreach_add_(gradients(self.w), self.correction)
+        torch._foreach_add_(_with_gradient(self.gradient_sum, self.w), gradients(self.w))
+        torch._foreach_add_(gradients(self.w), _with_gradient(self.correction, self.w))
 
     def finish(self) -> State:
         for c, c_i, total in zip(self.c, self.c_i, self.gradient_sum, strict=True):
@@ -161,6 +177,7 @@ class FedBN(Client):
 class MixStyle(Client):
     """Zhou et al., ICLR 2021: after each of stages 1-3, with probability 0.5, random pairs mix their styles."""
 
+    flags: ClassVar[dict[str, dict[str, Any]]] = {"style_stages": StableFDG.flags["style_stages"]}
     convolutional_only = True
 
     def perturb(self, styles: Tensor) -> Tensor:

@@ -1,16 +1,20 @@
 """A run's folder: atomic, versioned files, the lock that keeps a second run out, and resuming."""
 
+import argparse
 import contextlib
-import errno
 import json
 import os
 import re
+import shlex
+import subprocess
+import sys
 import tempfile
 import uuid
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from io import BytesIO
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,25 +22,12 @@ import torch
 from torch import Tensor
 
 from errors import UserError
+from errors import writing as writing
 from progress import say
+from settings import GROUP_OF, Settings
 
 FORMAT_VERSION = 2  # in 1, the private states were members of checkpoint.pt
 State = dict[str, Tensor]
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch.save wraps the file's error, or a Ctrl-C, in one of its own
-        cause = error if isinstance(error, OSError) else error.__context__
-        if isinstance(cause, KeyboardInterrupt):
-            raise cause from None
-        if not isinstance(cause, OSError):
-            raise
-        full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = "Free some space and pass --resume: the last checkpoint is whole." if full else "Choose another --out."
-        raise UserError(f"cannot write {path}: {cause.strerror or cause}. {cure}") from error
 
 
 @contextlib.contextmanager
@@ -192,7 +183,7 @@ class Shelf(MutableMapping[int, State]):
             return dict(self.held[self.files[client]])
         if client == self.newest[0]:
             self.writer.wait(self.newest[1])
-        return torch.load(self.files[client], weights_only=True, mmap=True)
+        return read_archive(self.files[client], "client state")
 
     def __contains__(self, client: object) -> bool:
         return client in self.files
@@ -338,3 +329,60 @@ class RunFolder:
         self.prune([])
         with contextlib.suppress(OSError):
             self.shelf.folder.rmdir()
+
+
+@contextlib.contextmanager
+def _opened(folder: RunFolder, trains: bool, resuming: bool) -> Iterator[None]:
+    """Make the folder and, to train in it, lock it. A run that is there is never overwritten."""
+    folder.create()
+    with folder.claim() if trains else contextlib.nullcontext():
+        if folder.holds_a_run() and not resuming:
+            cure = "Pass --resume to continue it, or choose" if trains else "Choose"
+            raise UserError(f"{folder.path} already holds a run. {cure} another --out.")
+        yield
+
+
+def _default_out(args: argparse.Namespace, s: Settings) -> Path:
+    if args.preset == "demo":  # a demo is run again and again, so each gets a new folder
+        folders = [Path("runs/demo")]
+        for number in count(2):
+            if not folders[-1].exists():
+                return folders[-2] if args.resume and len(folders) > 1 else folders[-1]
+            folders.append(Path(f"runs/demo-{number}"))
+    method = Path(s.method).name.replace(".py:", "-").removesuffix(".py")
+    target = Path(s.scored_on).name if s.scored_on else "unscored"
+    name = f"{method}-{'holdout-' if s.holdout else ''}{target}-seed{s.seed}"
+    return Path("runs", re.sub(r"[^\w+.-]", "_", name))
+
+
+def _saved_flags(folder: RunFolder) -> tuple[str | None, dict[str, Any]]:
+    """A run's preset and flags, with its relative paths made to work from here."""
+    command = load_file(folder.pending if folder.pending.exists() else folder.checkpoint, "checkpoint")["command"]
+    flags, home = command["flags"], started_in(folder.path, command)
+    if home.resolve() == Path.cwd():
+        return command["preset"], flags
+    data_dir = home / Path(flags.get("data_dir", Settings.data_dir)).expanduser()
+
+    def from_here(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [from_here(name, each) for each in value]
+        is_domain = name in ("sources", "target", "more_targets", "holdout")
+        if not isinstance(value, str) or not (is_domain or name in ("method", "weights") or name not in GROUP_OF):
+            return value
+        path = re.sub(r"\.py:\w+$", ".py", value)
+        found = (home / path).exists() if is_domain else (home / path).is_file()
+        return str(home / value) if found and not (is_domain and (data_dir / path).exists()) else value
+
+    flags = {name: from_here(name, value) for name, value in flags.items()}
+    return command["preset"], flags | {"data_dir": str(data_dir)}
+
+
+def _how_to_resume(args: argparse.Namespace, argv: Sequence[str]) -> str:
+    if not vars(args) or args.check or args.evaluate:
+        return ""
+    words = [sys.executable, sys.argv[0]] if sys.argv[0].endswith(".py") else [sys.argv[0]]
+    words += argv if hasattr(args, "out") or not hasattr(args, "resumable") else [*argv, "--out", str(args.resumable)]
+    words += [] if args.resume else ["--resume"]
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return " To go on, repeat the torchrun command with --resume."
+    return " To go on:\n" + (subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,14 @@ class DACSConfig(Config):
 class DACS(Client):
     """`model` is the local-side global model f_G, `local` is f_L and `stm` is phi."""
 
+    flags: ClassVar[dict[str, dict[str, Any]]] = {
+        "lambda_div": dict(default=DACSConfig.lambda_div, min=0, help="weight of L_div; 0 is Table 2's AC"),
+        "lambda_au": dict(default=DACSConfig.lambda_au, min=0, help="weight of L_au; 0 is Table 2's DC"),
+        "random_style": dict(default=False, help="Table 2's RS: both weights 0"),
+        "distance": dict(default=DACSConfig.distance, choices=("wasserstein", "jsd", "kl"), help="Eq. 3, Table 3(a)"),
+        "stm_level": dict(default=DACSConfig.stm_level, choices=("spatial", "channel"), help="Eq. 2, Table 3(b)"),
+        "au_terms": dict(default=DACSConfig.au_terms, choices=("both", "first", "second"), help="Eq. 6, Table 3(c)"),
+    }
     fixed_step = True
     snapshots: Tensor
 

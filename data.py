@@ -211,9 +211,12 @@ def dirichlet_counts(
 
 def partition(tables: dict[int, np.ndarray], s: Settings) -> dict[int, np.ndarray]:
     """The table of each client that the given sources make up. Re-ID sources are cut by identity."""
-    items = {i: table[:, LABEL if s.task == "reid" else POSITION] for i, table in tables.items()}
+    if s.partition == "label":  # the sources are pooled, and each class is spread as a source is under `multi`
+        rows = np.concatenate(list(tables.values()))
+        tables = {int(label): rows[rows[:, LABEL] == label] for label in np.unique(rows[:, LABEL])}
+    items = {i: table[:, LABEL] if s.task == "reid" else np.arange(len(table)) for i, table in tables.items()}
     sizes = {i: len(np.unique(column)) for i, column in items.items()}
-    if s.partition == "multi":
+    if s.partition != "single":
         counts = dirichlet_counts(
             list(sizes.values()), s.clients, s.dirichlet, np.random.default_rng([s.seed, 0, 1]), s.dirichlet_cap
         )

@@ -1,5 +1,6 @@
 """The device and its fast path: precision, torch.compile and CUDA graphs."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from backbones import Stage
 from errors import UserError
 from federated import Client, State, Step
-from methods import is_ours
+from methods import METHODS
 from progress import say
 from settings import Settings
 
@@ -93,6 +94,27 @@ def pick_device(s: Settings) -> torch.device:
     return device
 
 
+@contextlib.contextmanager
+def _torch_as_at_start() -> Iterator[None]:
+    """Inside, torch is as a new process has it, whatever the caller had set. Afterwards the caller's state is back."""
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, threads)
+        stack.callback(torch.set_default_dtype, dtype)
+        stack.callback(torch.use_deterministic_algorithms, deterministic, warn_only=warn_only)
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(torch.random.fork_rng([]))
+        yield
+
+
 def keep_freed_memory() -> None:
     """glibc hands each large block back to the system when it is freed, so a CPU step would fault all its
     activations in anew. Other C libraries are left alone."""
@@ -113,7 +135,8 @@ def precision_of(s: Settings, device: torch.device, method: type[Client] = Clien
         return s.precision
     if uses_bf16(s, device):
         return "bf16"
-    return "fp16" if device.type == "cuda" and is_ours(method.step.__module__) else "fp32"
+    scales_its_losses = any(method.step is ours.step for ours in METHODS.values())
+    return "fp16" if device.type == "cuda" and scales_its_losses else "fp32"
 
 
 class LossScale(nn.Module):
@@ -182,6 +205,9 @@ class GraphedStep:
             return losses
         if self.graph is None:
             self.x, self.y, self.graph = x.clone(), y.clone(), torch.cuda.CUDAGraph()
+            for value in vars(getattr(self.step, "__self__", self)).values():  # earlier, each eager step would warn
+                for group in value.param_groups if isinstance(value, torch.optim.AdamW) else ():
+                    group["capturable"] = True
             with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
                 self.losses = self.step(self.x, self.y)
         self.x.copy_(x)

@@ -1,4 +1,4 @@
-"""What hangs on the loop of rounds (saving, resuming, progress, scores); and scoring a file, and checking data."""
+"""What hangs on the loop of rounds (saving, resuming, progress, scores), and scoring a saved model."""
 
 import contextlib
 import copy
@@ -18,18 +18,20 @@ from data import Loader
 from devices import peak_memory_gb, precision_of
 from domain import Domain
 from errors import UserError, some
-from federated import START, Federation, Link, Server, State, Turn, stream
+from federated import Federation, Link, Server, State
 from layouts import read_domain
-from networks import is_own, late_keys, layers_of, load_server_state, scored_part
+from networks import _network_name, is_own, late_keys, layers_of, load_server_state, scored_part
 from networks import new_client as new_client
 from networks import server_model as server_model
 from networks import starting_extractor as starting_extractor
-from plan import Loaded, Plan, check_names, differences, load_data
+from plan import Loaded, Plan, check_names
+from plan import check_data as check_data
+from plan import load_and_show as load_and_show
 from progress import Progress, say
 from ranks import last_common_round, together
 from reid_model import Extractor, TrainedModel, load_model, save_model
 from scoring import Target, describe
-from settings import GROUP_OF, Settings
+from settings import GROUP_OF, Settings, _clashes, _set_apart, differences
 
 Line = dict[str, Any]  # of metrics.jsonl
 
@@ -45,6 +47,8 @@ class Record:
     metrics: list[Line] = field(default_factory=list)
     model: dict[str, Any] = field(default_factory=dict)  # what the server's weights belong to
     total_seconds: float = 0.0
+    best: dict[str, Any] = field(default_factory=dict)  # under --keep-best, that model's round, score and state
+    uploaded_bytes: int | None = 0  # by all clients; None if the run began in a release that did not count them
 
 
 @dataclass
@@ -65,13 +69,16 @@ def check_resumable(old: Mapping[str, Any], new: Record, out: Path) -> None:
         names = ["method", "weights", "holdout", *(settings.keys() - GROUP_OF.keys())]
         return [name for name in names if isinstance(settings[name], str)]
 
-    was, now = ({**s, **{k: Path(s[k]).name for k in paths(s)}} for s in (old["settings"], new.settings))
+    def without_folders(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {**settings, **{name: Path(settings[name]).name for name in paths(settings)}}
+
+    was, now = without_folders(_set_apart(old["settings"], _clashes(new.settings))), without_folders(new.settings)
     changes = differences(was | {"rounds": now["rounds"]}, now)
     changes += [f"it had {old['ranks']} ranks and has {new.ranks}"] if old["ranks"] != new.ranks else []
     names = {f"source {i}": name for i, name in enumerate(new.settings["sources"], 1)}
     whats = {"weights": "starting weights have", "method": f"code of {new.settings['method']} has"}
     for part in sorted(old["checksums"].keys() | new.checksums.keys()) if not changes else ():
-        free = part.startswith("target ") or (part == "method" and part not in old["checksums"])
+        free = part.startswith("target ") or (part in ("method", "target") and part not in old["checksums"])
         if not free and old["checksums"].get(part) != new.checksums.get(part):
             what = whats.get(part, f"data of {part} has")
             changes.append(f"the {what} changed" + (f" ({names[part]})" if part in names else ""))
@@ -102,6 +109,8 @@ def resume(folder: RunFolder, record: Record, federation: Federation) -> None:
     federation.state = {key: value.to(device) for key, value in content["server"].items()}
     federation.server.load_state_dict(content.get("server_state", {}))
     record.metrics = content["metrics"]
+    record.uploaded_bytes = content.get("uploaded_bytes")
+    record.best.update(content.get("best", {}))
     record.total_seconds += content.get("total_seconds", sum(line["seconds"] for line in record.metrics))
     say(f"resuming after round {done}")
     if record.settings["schedule"] == "cosine" and content["settings"]["rounds"] != record.settings["rounds"]:
@@ -153,6 +162,9 @@ def journal(
         names = dict.fromkeys(name for losses in clients.values() for name in losses)
         means = {name: fmean(losses[name] for losses in clients.values() if name in losses) for name in names}
         line = {"round": len(record.metrics) + 1, **means, "clients": clients, "seconds": time.monotonic() - started}
+        sent, federation.sent_bytes = sum(link.gather(federation.sent_bytes)), 0
+        if record.uploaded_bytes is not None:
+            record.uploaded_bytes += sent
         record.metrics.append(line | scores_after(len(record.metrics) + 1))
         save()
         if link.rank == 0:
@@ -183,17 +195,22 @@ class Scorer:
     """The server's model as a `TrainedModel`, and its scores. Nothing here feeds back into training."""
 
     def __init__(self, plan: Plan, data: Loaded, federation: Federation, start: Extractor) -> None:
-        self.plan, self.data, self.federation, s = plan, data, federation, federation.settings
-        stream(s.seed, 0, 0, START)
-        client = federation.new_client(next(iter(federation.sites.values())), Turn(s.rounds - 1))
+        self.data, self.federation, self.settings = data, federation, plan.settings
+        self.method, self.checksum, self.sources = plan.method, plan.checksum, plan.sources
+        self.best: dict[str, Any] = {}  # the record's
+        client = federation.untrained(self.settings.rounds - 1)
         self.late, self.model = late_keys(client), scored_part(client, plan.classes)
         if is_own(client, self.model, start):
-            built_by = {"settings": asdict(plan.settings), "layers": layers_of(self.model), "checksum": plan.checksum}
-            self.model.built_by = built_by
-        if at_home := [
-            key for key in load_server_state(self.model, federation.state) if f"model.{key}" not in self.late
-        ]:
+            layers = layers_of(self.model)
+            self.model.built_by = {"settings": asdict(self.settings), "layers": layers, "checksum": self.checksum}
+        at_home = [key for key in load_server_state(self.model, federation.state) if f"model.{key}" not in self.late]
+        if at_home:
             say(f"note: {some(at_home, 3)} never reach the server, so the model is scored with their starting values")
+
+    def _score_untrained(self, target: Target) -> Line:
+        score = target.score(self.model)
+        report(f"before training, on {target.domain.name}", score, target.domain)
+        return score
 
     def model_after(self, round: int) -> TrainedModel:
         """Layers that a method uploads only at the end are fetched whenever a model is needed."""
@@ -211,69 +228,95 @@ class Scorer:
         return self.model
 
     def scores(self, round: int) -> Line:
-        model, link = self.model_after(round), self.federation.link
+        return self._scores_of(self.model_after(round))
+
+    def _scores_of(self, model: TrainedModel) -> Line:
+        link = self.federation.link
         with together(link):
             targets = {target.domain.name: target.score(model) for target in self.data.targets}
             sources = {source.domain.name: source.score(model) for source in self.data.source_tests}
         sources = link.merge(sources)
         return {"scores": targets} | ({"source_scores": sources} if sources else {})
 
+    def _validation_of(self, model: TrainedModel) -> Line:
+        """Each source's score on what it held back, and their mean: mAP, or accuracy."""
+        if not self.settings.validate:
+            return {}
+        with together(self.federation.link):
+            mine = {held.domain.name: held.score(model) for held in self.data.validation}
+        scores = self.federation.link.merge(mine)
+        mean = fmean(score["mAP" if "mAP" in score else "accuracy"] for score in scores.values())
+        return {"validation": scores, "validation_mean": mean}
+
     def scores_if_due(self, round: int) -> Line:
-        every = self.plan.settings.eval_every
-        return self.scores(round) if every and round % every == 0 else {}
+        s = self.settings
+        due = bool(s.eval_every) and round % s.eval_every == 0
+        if not (due or s.keep_best):
+            return {}
+        model = self.model_after(round)
+        line = self._validation_of(model)
+        if s.keep_best and line["validation_mean"] > self.best.get("score", -1):  # of equals, the earliest
+            state = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
+            self.best.update(round=round, score=line["validation_mean"], state=state)
+        return line | self._scores_of(model) if due else line
 
     def new_record(self, command: dict[str, Any], start: Extractor, seconds: float) -> Record:
-        checksums = self.data.checksums | ({} if self.plan.checksum is None else {"method": self.plan.checksum})
-        if self.plan.settings.weights.lower() != "none":
+        checksums = self.data.checksums | ({} if self.checksum is None else {"method": self.checksum})
+        if self.settings.weights.lower() != "none":
             arrays = (weight.detach().cpu().contiguous().numpy() for weight in start.stages.parameters())
             checksums["weights"] = sum(zlib.crc32(array.data) for array in arrays)
         model = self.model.description() | {"late": bool(self.late)}
-        return Record(asdict(self.plan.settings), command, checksums, self.federation.link.size, [], model, seconds)
+        ranks = self.federation.link.size
+        return Record(asdict(self.settings), command, checksums, ranks, [], model, seconds, self.best)
 
     def conclude(self, record: Record, out: Path, extra: dict[str, Any]) -> Result:
-        """Score the last model. Only then do its files replace those of an earlier finish."""
-        s, link, started = self.plan.settings, self.federation.link, time.monotonic()
-        found, device = self.scores(len(record.metrics)), next(self.model.parameters()).device
+        """Score the last model, or the kept one. Only then do its files replace those of an earlier finish."""
+        s, link, started = self.settings, self.federation.link, time.monotonic()
+        model = self.model_after(len(record.metrics))
+        if self.best:
+            model.load_state_dict(self.best["state"])
+            model.round = self.best["round"]
+        found, validation = self._scores_of(model), self._validation_of(model)
+        device = next(model.parameters()).device
         targets, source_scores = found["scores"], found.get("source_scores", {})
         first: Line = next(iter(targets.values()), {})
-        sources = link.merge({i: domain.summary() for i, domain in self.plan.sources.items()})
-        checksums = link.merge(record.checksums)
-        layouts = {about["name"]: about["layout"] for about in sources.values()}
+        sources = list(link.merge({i: domain.summary() for i, domain in self.sources.items()}).values())
+        about = {
+            "round": self.model.round,
+            "targets": targets,
+            "source_scores": source_scores,
+            **validation,
+            "backbone": _network_name(self.model),
+            "uploaded_bytes": record.uploaded_bytes,
+            "train_seconds": sum(line["seconds"] for line in record.metrics),
+            **extra,
+            "total_seconds": record.total_seconds + time.monotonic() - started,
+            "device": str(device),
+            "precision": precision_of(s, device, self.method),
+            "peak_memory_gb": peak_memory_gb(device),
+            "command": record.command,
+            "settings": record.settings,
+            "checksums": link.merge(record.checksums),
+        }
         with together(link):  # the other ranks stay until the result is written
-            if targets:
+            if link.rank == 0:
                 save_model(self.model, out / "model.pt")
-                result = first | {"round": len(record.metrics), "targets": targets, "source_scores": source_scores}
-                result |= {"train_seconds": sum(line["seconds"] for line in record.metrics)} | extra
-                result |= {"total_seconds": record.total_seconds + time.monotonic() - started, "device": str(device)}
-                result |= {"precision": precision_of(s, device, self.plan.method)}
-                result |= {"peak_memory_gb": peak_memory_gb(device), "command": record.command}
-                result |= {"settings": record.settings, "checksums": checksums}
-                save_result(out, result, list(sources.values()), *self.plan.targets)
-                for domain in self.plan.targets:
-                    report(
-                        f"{s.method} on {'held-out source ' * bool(s.holdout)}{domain.name}",
-                        targets[domain.name],
-                        domain,
-                    )
-                for name, score in source_scores.items():
-                    print(f"{s.method} on the test split of source {name} [{layouts[name]}]: {describe(score)}")
+                save_result(out, first | about, sources, *(target.domain for target in self.data.targets))
+                if validation:
+                    kept = f", the best of {len(record.metrics)} rounds" if self.best else ""
+                    print(f"mean validation score after round {model.round}{kept}: {validation['validation_mean']:.1f}")
+                self._report(targets, source_scores, sources, out)
         return Result(first, self.model, targets, source_scores, record.metrics, out)
 
-
-def train(
-    plan: Plan, link: Link, device: torch.device, folder: RunFolder, command: dict[str, Any], resuming: bool
-) -> None:
-    from run import fit
-
-    fit(plan, link, device, folder, command, resuming)
-
-
-def load_and_show(plan: Plan, link: Link, device: torch.device) -> Loaded:
-    try:
-        return load_data(plan, link, device)
-    finally:
-        for domain in plan.domains:
-            say(f"{'source' if any(domain is d for d in plan.sources.values()) else 'scored on'} {domain}")
+    def _report(self, targets: Line, source_scores: Line, sources: list[dict[str, Any]], out: Path) -> None:
+        s, layouts = self.settings, {about["name"]: about["layout"] for about in sources}
+        role = "held-out source " if s.holdout else ""
+        for domain in (target.domain for target in self.data.targets):
+            report(f"{s.method} on {role}{domain.name}", targets[domain.name], domain)
+        for name, score in source_scores.items():
+            print(f"{s.method} on the test split of source {name} [{layouts[name]}]: {describe(score)}")
+        if not targets:
+            print(f"{s.method} is trained, with no target to score it on: {out / 'model.pt'}")
 
 
 def report(what: str, score: dict[str, Any], domain: Domain) -> None:
@@ -281,10 +324,10 @@ def report(what: str, score: dict[str, Any], domain: Domain) -> None:
 
 
 def save_result(
-    out: Path, result: dict[str, Any], sources: list[dict[str, Any]], target: Domain, *more: Domain
+    out: Path, result: dict[str, Any], sources: list[dict[str, Any]], target: Domain | None = None, *more: Domain
 ) -> None:
     domains = [dict(source, role="source") for source in sources]
-    domains += [dict(domain.summary(), role="target") for domain in (target, *more)]
+    domains += [dict(domain.summary(), role="target") for domain in (target, *more) if domain]
     save_json(out / "result.json", result | {"domains": domains, "version": FORMAT_VERSION})
 
 
@@ -326,21 +369,12 @@ def evaluate_saved(
     return Result(first, model, scores, {}, [], out or path.parent)
 
 
-def check_data(plan: Plan) -> None:
-    """Decode everything, print the counts and every problem, and then try the checks that a run would make."""
-    s, problems = plan.settings, 0
-    loader = Loader(Settings(cache_gb=0, skip_bad=True, workers=s.workers), s.size)
-    for domain in plan.domains:
-        for split in domain.splits:
-            loader.load(domain, split)
-        print(domain, *(f"  bad: {problem}" for problem in domain.misnamed + domain.unreadable), sep="\n", flush=True)
-        problems += len(domain.misnamed + domain.unreadable)
-    if problems and not s.skip_bad:
-        raise UserError(
-            f"{problems:,} bad images, listed above. Replace them, or pass --skip-bad to go on without them."
-        )
-    if plan.sources:
-        load_data(plan, Link(), torch.device("cpu"))
-    for target in () if plan.sources else plan.targets:
-        Target(target, loader, [sample.label for sample in target.splits.get("test", ())], s.any_camera)
-    print("the data is usable")
+# Released names that have moved
+
+
+def train(
+    plan: Plan, link: Link, device: torch.device, folder: RunFolder, command: dict[str, Any], resuming: bool
+) -> None:
+    from run import fit
+
+    fit(plan, link, device, folder, command, resuming)

@@ -1,4 +1,4 @@
-"""Algorithm 2 of DACS: the plain client, the server with Eq. 9, and the loop of rounds, in `Federation`.
+"""Algorithm 2 of DACS: the plain `Client`, the `Server` with Eq. 9, a round's two halves, and `Federation`, the loop.
 
 At run time this file needs only torch and numpy. examples/own_loop.py runs it on a model and loaders of its own.
 
@@ -10,9 +10,9 @@ At run time this file needs only torch and numpy. examples/own_loop.py runs it o
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -66,7 +66,7 @@ class Turn:
 
     round: int = 1  # from 0
     steps: int = 1
-    fraction: float = 1.0  # the part of all images that this round's participants hold
+    fraction: float = 1.0  # the part of all clients' weight in Eq. 9 that this round's participants have
     first: bool = True  # this client has not trained before
 
 
@@ -90,7 +90,8 @@ class Server(nn.Module):
             for key, value in upload.items():
                 wide = torch.promote_types(value.dtype, torch.float32)
                 self.total[key] = torch.zeros_like(value, dtype=wide) if value.is_floating_point() else value.clone()
-        if odd := upload.keys() ^ self.total.keys() or [k for k in upload if upload[k].shape != self.total[k].shape]:
+        odd = upload.keys() ^ self.total.keys() or {key for key in upload if upload[key].shape != self.total[key].shape}
+        if odd:
             raise ValueError(f"a state dict differs from the first in the keys or shapes {sorted(odd)}")
         for key, value in upload.items():
             if value.is_floating_point():
@@ -135,8 +136,8 @@ class Client(nn.Module):
 
     def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
         super().__init__()
-        self.model, self.settings, self.turn = model, settings, turn
-        self.loss_scale: Any = None  # a devices.LossScale in fp16
+        self.model, self.settings, self.turn = model, _completed(settings), turn
+        self.loss_scale: Any = None  # what takes over `backward` in fp16
 
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
@@ -160,9 +161,7 @@ class Client(nn.Module):
             return key.startswith("model.")
         if hasattr(self.model, "extractor"):
             return key.startswith("model.extractor.")
-        if hasattr(self.model, "classifier") or hasattr(self.model, "prototypes"):
-            return key.startswith("model.") and key.split(".")[1] not in ("classifier", "prototypes")
-        raise TypeError("name the model's identity classifier `classifier`, or override uploads(), to keep it at home")
+        return key.startswith("model.") and key.split(".")[1] not in _identity_layers(self.model)
 
     def keeps(self, key: str) -> bool:
         """Whether an entry stays with the client and is never overwritten by the server."""
@@ -207,21 +206,18 @@ class Client(nn.Module):
     @property
     def lr(self) -> float:
         s, round = self.settings, self.turn.round
-        warmup = getattr(s, "warmup", 0)
-        if round < warmup:
-            return s.lr * (round + 1) / (warmup + 1)
-        if getattr(s, "schedule", None) == "cosine":
-            return s.lr * (1 + math.cos(math.pi * (round - warmup) / max(s.rounds - warmup, 1))) / 2
+        if round < s.warmup:
+            return s.lr * (round + 1) / (s.warmup + 1)
+        if s.schedule == "cosine":
+            return s.lr * (1 + math.cos(math.pi * (round - s.warmup) / max(s.rounds - s.warmup, 1))) / 2
         return s.lr * 0.5 ** sum(round >= milestone for milestone in s.milestones)
 
     def sgd(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         """A new optimiser: SGD, unless the settings ask for AdamW."""
         s, parameters = self.settings, list(parameters)
-        device = parameters[0].device.type
-        fused = device in ("cpu", "cuda")
-        if getattr(s, "optimizer", None) == "adamw":
-            graphs = device == "cuda"
-            return torch.optim.AdamW(parameters, self.lr, weight_decay=s.weight_decay, fused=fused, capturable=graphs)
+        fused = parameters[0].device.type in ("cpu", "cuda")
+        if s.optimizer == "adamw":
+            return torch.optim.AdamW(parameters, self.lr, weight_decay=s.weight_decay, fused=fused)
         return torch.optim.SGD(parameters, self.lr, s.momentum, weight_decay=s.weight_decay, fused=fused)
 
     def backward(self, loss: Tensor) -> None:
@@ -244,19 +240,6 @@ class Client(nn.Module):
         optimizer.zero_grad()
 
 
-class LoaderSite:
-    """A client's data as an ordinary DataLoader of (images, labels). A turn is one epoch of it."""
-
-    def __init__(self, name: str, loader: Any, classes: int, device: str | torch.device = "cpu") -> None:
-        self.name, self.loader, self.classes, self.device, self.steps = name, loader, classes, device, len(loader)
-
-    def __len__(self) -> int:
-        return len(self.loader.dataset)
-
-    def batches(self, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((x.to(self.device), y.to(self.device)) for x, y in self.loader)
-
-
 def stream(seed: int, round: int, client: int, purpose: int) -> np.random.Generator:
     """Seed torch for this (seed, round, client), and return a numpy generator of the same stream."""
     rng = np.random.default_rng([seed, round, client, purpose])
@@ -264,22 +247,166 @@ def stream(seed: int, round: int, client: int, purpose: int) -> np.random.Genera
     return rng
 
 
-def first_non_finite(values: State) -> str | None:
-    """The name of the first entry with a NaN or an infinity. The device is waited for once."""
-    floats = {name: value for name, value in values.items() if value.is_floating_point() and value.numel()}
-    if floats and not torch.stack([value.sum().float() for value in floats.values()]).isfinite().all():
-        return next((name for name, value in floats.items() if not value.isfinite().all()), None)
-    return None
+class SiteHalf:
+    """A site's half of a round: theta_S and a message come in, an upload goes out, and `private` never leaves.
+
+    It runs the clients in `sites`, by their numbers in the federation, one at a time.
+    """
+
+    def __init__(self, settings: Settings, sites: dict[int, Site], new_client: Callable[[Site, Turn], Client]) -> None:
+        self.settings, self.sites, self.new_client = _completed(settings), sites, new_client
+        self.private: MutableMapping[int, State] = {}  # all that remains of a client between its turns
+        self.stepper: Callable[[Client], Step] = lambda client: client.step
+        self.on_step: Callable[[Site, State], None] = lambda site, losses: None
+
+    sent_bytes = 0  # of all uploads and messages so far
+    on_turn: Callable[[Client, list[str]], None] | None = None  # gets a trained client, and the keys that it began with
+
+    def receive(self, state: State, fraction: float) -> None:
+        """What the server sends to open a round."""
+        self.state, self._fraction = state, fraction
+
+    def fraction(self, round: int) -> float:
+        return self._fraction
+
+    def weight(self, site: Site) -> float:
+        """A client's weight in Eq. 9: its image count in the papers."""
+        if self.settings.weighting == "identities":
+            return math.sqrt(site.classes)
+        return 1 if self.settings.weighting == "equal" else len(site)
+
+    def untrained(self, round: int) -> Client:
+        """The first client, on the starting model."""
+        stream(self.settings.seed, 0, 0, START)
+        return self.new_client(next(iter(self.sites.values())), Turn(round))
+
+    def client(self, i: int, round: int) -> Client:
+        """Client i, with the server's weights and what it kept from its last turn."""
+        turn = Turn(round, self.sites[i].steps, self.fraction(round), i not in self.private)
+        client = self.new_client(self.sites[i], turn)
+        received = {key: value for key, value in self.state.items() if not client.keeps(key)}
+        client.load_state_dict(received | self.private.get(i, {}), strict=False)
+        return client.train()
+
+    @torch.no_grad()
+    def message(self, i: int, round: int) -> State:
+        """What client i shares with another, before either trains."""
+        rng = stream(self.settings.seed, round, i, SHARE)
+        message = self.client(i, round).share(self.sites[i].batches(rng))
+        self.sent_bytes += _bytes_of(message)
+        return message
+
+    def local_train(self, i: int, round: int, received: State) -> tuple[State, dict[str, float]]:
+        """Client i's turn: its upload, and its mean losses."""
+        site, rng = self.sites[i], stream(self.settings.seed, round, i, TRAIN)
+        client = self.client(i, round)
+        keys = list(client.state_dict())
+        client.begin({key: value.to(site.device) for key, value in received.items()})
+        step, steps = self.stepper(client), 0
+        sums: State = {}
+        for x, y in client.batches(site, rng):
+            losses = step(x, y)
+            sums = {name: sums.get(name, 0) + value for name, value in losses.items()}
+            steps += 1
+            self.on_step(site, losses)
+        if not steps:
+            raise ValueError(f"client {site.name} got no batch, so it would upload the model untrained")
+        with torch.no_grad():
+            means = {name: value / steps for name, value in sums.items()} | client.finish()
+        if self.on_turn:
+            self.on_turn(client, keys)
+        state = client.state_dict()
+        upload = {key: state[key] for key in keys if client.uploads(key)}
+        for what, values in (("loss", means), ("upload", upload)):
+            if name := first_non_finite(values):
+                raise FloatingPointError(f"round {round + 1}, client {site.name}: non-finite {what} ({name})")
+        self.private[i] = {key: state[key] for key in keys if client.keeps(key)}
+        self.sent_bytes += _bytes_of(upload)
+        return upload, {name: value.item() for name, value in means.items()}
 
 
-def warn_of_untrained(client: Client) -> None:
-    """An update clears its parameters' gradients, so one that outlasts the turn was never applied."""
-    if left := {id(weight): name for name, weight in client.named_parameters() if weight.grad is not None}:
-        optimizers = [value for value in vars(client).values() if isinstance(value, torch.optim.Optimizer)]
-        held = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
-        if names := [name for key, name in left.items() if key not in held]:
-            cure = "Return them from trained(), or freeze them with requires_grad_(False)."
-            warnings.warn(f"{names[:3]} get gradients, but no optimiser trains them. {cure}", stacklevel=1)
+class ServerHalf:
+    """The server's half of a round: who takes part, whose message goes to whom, and the next theta_S. It has no data.
+
+    `client` is an untrained one, whose upload is the first theta_S. `weights` are all the clients' weights in Eq. 9.
+    """
+
+    def __init__(self, settings: Settings, client: Client, weights: dict[int, Any], link: Link | None = None) -> None:
+        self.settings, self.weights, self.link = _completed(settings), weights, link or Link()
+        self.shares = type(client).share is not Client.share
+        state = {key: value for key, value in client.state_dict().items() if client.uploads(key)}
+        self.state: State = self.link.from_server(state)  # theta_S
+        self.server = client.server_class(self.state, client.settings)
+
+    def participants(self, round: int) -> list[int]:
+        """This round's clients, in a random order."""
+        rng = np.random.default_rng([self.settings.seed, round, 0, DRAW])
+        return rng.permutation(sorted(self.weights))[: self.settings.per_round or None].tolist()
+
+    def fraction(self, round: int) -> float:
+        return sum(self.weights[i] for i in self.participants(round)) / sum(self.weights.values())
+
+    def senders(self, round: int) -> dict[int, int]:
+        """For each participant, the one whose message it gets: the next in a random circle."""
+        circle = self.participants(round)
+        if not self.shares or len(circle) < 2:
+            return {}
+        return dict(zip(circle, circle[1:] + circle[:1], strict=True))
+
+    def average(self, round: int, clients: Iterable[int], uploads: Iterable[tuple[int, State]]) -> None:
+        """Eq. 9 over `clients`. `uploads` are (client, upload), in the order of the clients' numbers."""
+        weights = {i: self.weights[i] for i in sorted(clients)}
+        for i, upload in uploads:
+            self.link.upload(self.server, i, upload, weights)
+        stream(self.settings.seed, round, 0, SERVE)
+        self.state = self.state | self.link.aggregate(self.server, self.state, weights)
+
+
+@dataclass
+class Federation(ServerHalf, SiteHalf):
+    """Algorithm 2: both halves in one process, or under torchrun in each, with its own `sites`."""
+
+    settings: Settings
+    sites: dict[int, Site]
+    new_client: Callable[[Site, Turn], Client]
+    private: MutableMapping[int, State] = field(default_factory=dict)
+    link: Link = field(default_factory=lambda: Link())
+    stepper: Callable[[Client], Step] = lambda client: client.step
+    on_step: Callable[[Site, State], None] = lambda site, losses: None
+
+    def __post_init__(self) -> None:
+        self.settings = _completed(self.settings)
+        self.sizes = self.link.merge({i: len(site) for i, site in self.sites.items()})  # M_i
+        weights = self.link.merge({i: self.weight(site) for i, site in self.sites.items()})
+        ServerHalf.__init__(self, self.settings, self.untrained(round=0), weights, self.link)
+
+    def rounds(self, done: int = 0) -> Iterator[dict[str, dict[str, float]]]:
+        """The loop. It yields after each round, which is where a caller saves, reports and scores."""
+        for round in range(done, self.settings.rounds):
+            yield self.run_round(round)
+
+    def run_round(self, round: int) -> dict[str, dict[str, float]]:
+        """Returns each participant's mean losses, by name."""
+        participants, messages, losses = self.participants(round), self.messages(round), {}
+
+        def uploads() -> Iterator[tuple[int, State]]:  # one at a time, so that only one is in memory
+            for i in sorted(self.sites.keys() & participants):
+                upload, losses[self.sites[i].name] = self.local_train(i, round, messages.get(i, {}))  # 1: train
+                yield i, upload  # 2: upload
+
+        self.average(round, participants, uploads())  # 3: average. 4: redistribute, as `client` reads theta_S
+        return self.link.merge(losses)
+
+    def messages(self, round: int) -> dict[int, State]:
+        """For each participant, the message that it gets."""
+        senders = self.senders(round)
+        if not senders:
+            return {}
+        sent = self.link.merge({i: self.message(i, round) for i in self.sites.keys() & senders})
+        return {i: sent[sender] for i, sender in senders.items()}
+
+
+# Algorithm 2 ends here. What follows lets this file run alone, and keeps released names working.
 
 
 class Link:
@@ -298,120 +425,67 @@ class Link:
     def from_server(self, value: Any) -> Any:
         return value
 
-    def average(self, weights: dict[int, int], mine: Iterable[int], make: Callable[[int], State]) -> State:
-        """Eq. 9 over what each client in `weights` makes. This process runs those that are in `mine`."""
-        return weighted_average(map(make, weights), weights.values())
-
     def upload(self, server: Server, client: int, upload: State, weights: dict[int, Any]) -> None:
         if type(self).average is Link.average:
             server.receive(upload, weights[client] / sum(weights.values()))
-        else:  # a link with an `average` of its own is handed the round's uploads together
+        else:
             vars(self).setdefault("held", {})[client] = upload
 
     def aggregate(self, server: Server, state: State, weights: dict[int, Any]) -> State:
-        if type(self).average is Link.average:
-            return server.aggregate(state)
-        held = vars(self).pop("held", {})
-        return self.average(weights, list(held), held.pop)
+        """The server always has the last word. A subclass's own `average` only stands in for its `receive`."""
+        if type(self).average is not Link.average:
+            if type(server).receive is not Server.receive:
+                raise TypeError(f"{type(server).__name__} needs each upload, but {type(self).__name__} averages them")
+            held = vars(self).pop("held", {})
+            server.receive(self.average(weights, list(held), held.pop), 1.0)
+        return server.aggregate(state)
+
+    def average(self, weights: dict[int, int], mine: Iterable[int], make: Callable[[int], State]) -> State:
+        """Eq. 9 outside a round, over what each client in `weights` makes. This process runs those in `mine`."""
+        return weighted_average(map(make, weights), weights.values())
 
 
-@dataclass
-class Federation:
-    """Algorithm 2. Clients run one at a time, and between their turns only their `private` states remain."""
+class LoaderSite:
+    """A client's data as an ordinary DataLoader of (images, labels). A turn is one epoch of it."""
 
-    settings: Settings
-    sites: dict[int, Site]
-    new_client: Callable[[Site, Turn], Client]
-    private: MutableMapping[int, State] = field(default_factory=dict)
-    link: Link = field(default_factory=Link)
-    stepper: Callable[[Client], Step] = lambda client: client.step
-    on_step: Callable[[Site, State], None] = lambda site, losses: None
+    def __init__(self, name: str, loader: Any, classes: int, device: str | torch.device = "cpu") -> None:
+        self.name, self.loader, self.classes, self.device, self.steps = name, loader, classes, device, len(loader)
 
-    def __post_init__(self) -> None:
-        self.sizes: dict[int, int] = self.link.merge({i: len(site) for i, site in self.sites.items()})  # M_i
-        self.weights: dict[int, Any] = self.link.merge({i: self.weight(site) for i, site in self.sites.items()})
-        stream(self.settings.seed, 0, 0, START)
-        client = self.new_client(next(iter(self.sites.values())), Turn(round=0))
-        self.shares = type(client).share is not Client.share
-        state = {key: value for key, value in client.state_dict().items() if client.uploads(key)}
-        self.state: State = self.link.from_server(state)  # theta_S
-        self.server = client.server_class(self.state, self.settings)
+    def __len__(self) -> int:
+        return len(self.loader.dataset)
 
-    def rounds(self, done: int = 0) -> Iterator[dict[str, dict[str, float]]]:
-        """The loop. It yields after each round, which is where a caller saves, reports and scores."""
-        for round in range(done, self.settings.rounds):
-            yield self.run_round(round)
+    def batches(self, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((x.to(self.device), y.to(self.device)) for x, y in self.loader)
 
-    def run_round(self, round: int) -> dict[str, dict[str, float]]:
-        """Returns each participant's mean losses, by name."""
-        weights = {i: self.weights[i] for i in sorted(self.participants(round))}
-        messages, losses = self.messages(round), {}
-        for i in sorted(weights.keys() & self.sites):
-            upload, losses[self.sites[i].name] = self.local_train(i, round, messages.get(i, {}))  # 1: train
-            self.link.upload(self.server, i, upload, weights)  # 2: upload
-        stream(self.settings.seed, round, 0, SERVE)
-        average = self.link.aggregate(self.server, self.state, weights)  # 3: average
-        self.state = self.state | average  # 4: redistribute; `client` starts every turn from this
-        return self.link.merge(losses)
 
-    def local_train(self, i: int, round: int, received: State) -> tuple[State, dict[str, float]]:
-        """Client i's turn: its upload, and its mean losses."""
-        site, rng = self.sites[i], stream(self.settings.seed, round, i, TRAIN)
-        client = self.client(i, round)
-        keys = list(client.state_dict())
-        client.begin({key: value.to(site.device) for key, value in received.items()})
-        step, steps = self.stepper(client), 0
-        sums: State = {}
-        for x, y in client.batches(site, rng):
-            losses = step(x, y)
-            sums, steps = {name: sums.get(name, 0) + value for name, value in losses.items()}, steps + 1
-            self.on_step(site, losses)
-        if not steps:
-            raise ValueError(f"client {site.name} got no batch, so it would upload the model untrained")
-        warn_of_untrained(client)
-        with torch.no_grad():
-            means = {name: value / steps for name, value in sums.items()} | client.finish()
-        state = client.state_dict()
-        if lost := [key for key in state.keys() ^ keys if key.startswith("model.extractor.")]:
-            raise ValueError(f"the model's layers changed during a turn, at {min(lost)}. Change them in `network`.")
-        upload = {key: state[key] for key in keys if client.uploads(key)}
-        for what, values in (("loss", means), ("upload", upload)):
-            if name := first_non_finite(values):
-                raise FloatingPointError(f"round {round + 1}, client {site.name}: non-finite {what} ({name})")
-        self.private[i] = {key: state[key] for key in keys if client.keeps(key)}
-        return upload, {name: value.item() for name, value in means.items()}
+def first_non_finite(values: State) -> str | None:
+    """The name of the first entry with a NaN or an infinity. The device is waited for once."""
+    floats = {name: value for name, value in values.items() if value.is_floating_point() and value.numel()}
+    if floats and not torch.stack([value.sum().float() for value in floats.values()]).isfinite().all():
+        return next((name for name, value in floats.items() if not value.isfinite().all()), None)
+    return None
 
-    def client(self, i: int, round: int) -> Client:
-        """Client i, with the server's weights and what it kept from its last turn."""
-        fraction = sum(self.sizes[j] for j in self.participants(round)) / sum(self.sizes.values())
-        client = self.new_client(self.sites[i], Turn(round, self.sites[i].steps, fraction, i not in self.private))
-        received = {key: value for key, value in self.state.items() if not client.keeps(key)}
-        misfits = client.load_state_dict(received | self.private.get(i, {}), strict=False).unexpected_keys
-        if misfits := [key for key in misfits if not key.startswith("loss_scale.")]:  # precision may change on resuming
-            raise ValueError(f"client {self.sites[i].name} has no place for the saved weights {misfits[:5]}")
-        return client.train()
 
-    def participants(self, round: int) -> list[int]:
-        """This round's clients, in a random order."""
-        rng = np.random.default_rng([self.settings.seed, round, 0, DRAW])
-        return rng.permutation(sorted(self.sizes))[: self.settings.per_round or None].tolist()
+def _bytes_of(values: State) -> int:
+    return sum(value.nbytes for value in values.values() if isinstance(value, Tensor))
 
-    def weight(self, site: Site) -> float:
-        """A client's weight in Eq. 9: its image count in the papers."""
-        weighting = getattr(self.settings, "weighting", "images")
-        if weighting == "identities":
-            return math.sqrt(site.classes)
-        return 1 if weighting == "equal" else len(site)
 
-    def messages(self, round: int) -> dict[int, State]:
-        """For each participant, the message of the next one in a random circle."""
-        circle = self.participants(round)
-        if not self.shares or len(circle) < 2:
-            return {}
-        sent = {}
-        for i in self.sites.keys() & circle:
-            rng = stream(self.settings.seed, round, i, SHARE)
-            with torch.no_grad():
-                sent[i] = self.client(i, round).share(self.sites[i].batches(rng))
-        sent = self.link.merge(sent)
-        return {i: sent[other] for i, other in zip(circle, circle[1:] + circle[:1], strict=True)}
+def _identity_layers(model: nn.Module) -> list[str]:
+    names = [name for name in ("classifier", "prototypes") if hasattr(model, name)]
+    if not names:
+        raise TypeError("name the model's identity classifier `classifier`, or override uploads(), to keep it at home")
+    return names
+
+
+def _completed(settings: Any) -> Any:
+    """Settings may be any object. Those fields of `Config` that it lacks get their defaults."""
+    if all(hasattr(settings, name) for name in Config.__annotations__):
+        return settings
+    given = {name: getattr(settings, name) for name in dir(settings) if not name.startswith("__")}
+    return SimpleNamespace(**asdict(Config()) | given)
+
+
+def warn_of_untrained(client: Client) -> None:
+    from networks import _warn_of_untrained
+
+    _warn_of_untrained(client)

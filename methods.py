@@ -18,7 +18,7 @@ from dacs import DACS
 from errors import UserError
 from federated import Client, Server
 from recipe import FedStyle, FedStyle2
-from settings import GROUP_OF, as_flag
+from settings import _NEWER, GROUP_OF, Settings, as_flag
 from stablefdg import StableFDG
 
 
@@ -176,10 +176,16 @@ def name_of(method: str | type[Client]) -> str:
 
 
 def own_flags(method: type[Client]) -> dict[str, dict[str, Any]]:
-    """The `flags` of a method and of its bases."""
+    """The `flags` of a method and of its bases, less those that are fields of `Settings` already."""
     flags = {name: keywords for c in method.__mro__[::-1] for name, keywords in vars(c).get("flags", {}).items()}
+    built_in = [keywords for c in METHODS.values() for name, keywords in c.flags.items() if name in GROUP_OF]
+    flags = {name: keywords for name, keywords in flags.items() if not any(keywords is known for known in built_in)}
+    taken = GROUP_OF.keys() - _NEWER | {"help", "preset", "resume", "check", "evaluate"}
+    if flags.keys() & _NEWER:  # a recipe's subclass cannot take over a flag that the recipe sets
+        base: Any = next(c for c in method.__mro__ if c in METHODS.values())
+        taken |= base.defaults(Settings()).keys()
     for name in flags:
-        if name in GROUP_OF or name in ("help", "preset", "resume", "check", "evaluate") or not name.isidentifier():
+        if name in taken or not name.isidentifier():
             raise UserError(f"{method.__name__} cannot declare {as_flag(name)}: it is taken, or is not a Python name")
     return flags
 

@@ -1,6 +1,7 @@
 """A method's networks: the one that it starts from, a client's, and the one that is scored, saved and opened again."""
 
 import copy
+import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,24 +11,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from backbones import backbone_of
+from baselines import SNR, FedBN, FedDG, MixStyle
 from checkpoint import load_file
 from devices import LossScale, precision_of
 from errors import UserError, some
 from federated import START, Client, State, Turn, stream
-from methods import METHODS, find_method, method_checksum
+from methods import METHODS, find_method, method_checksum, own_flags
 from progress import say
-from recipe import with_prototypes
+from recipe import PrototypeModel, WithPrototypes, _mine
 from reid_model import Extractor, Model, Spec, TrainedModel, place
-from settings import Settings, restored
+from settings import GROUP_OF, Settings, _for_method, _set_apart, restored
+from stablefdg import StableFDG
 from weights import pretrained_extractor
 
 
 def spec_of(method: type[Client], s: Settings) -> Spec:
-    return Spec(**{name: value for name, value in asdict(s).items() if hasattr(Spec, name)} | method.parts(s))
+    flags = {name: getattr(s, name) for name in GROUP_OF if hasattr(Spec, name)}
+    return Spec(**flags | method.parts(_for_method(s)))
 
 
 def own_network(method: type[Client], extractor: Extractor, s: Settings) -> Extractor:
-    network = method.network(extractor, s)
+    network = method.network(extractor, _for_method(s))
     if not isinstance(network, nn.Module):
         raise UserError(f"{method.__name__}.network must return the network, and returned {network!r}")
     network = network if isinstance(network, Extractor) else Extractor(extractor.spec, [network])
@@ -43,15 +48,60 @@ def starting_extractor(method: type[Client], s: Settings) -> Extractor:
     return own_network(method, pretrained_extractor(spec_of(method, s), s.weights), s)
 
 
+def _check_can_work(method: type[Client], s: Settings, start: Extractor) -> None:
+    """Refuse a method that would train as the plain client in this run, under another name."""
+    stages = len(start.stages)
+    restyles = issubclass(method, MixStyle) or (issubclass(method, StableFDG) and s.explore)
+    if stages == 1 and (restyles or issubclass(method, SNR)):
+        raise UserError(f"--method {s.method} works between stages, and this network has only one. Give it several.")
+    if restyles and min(s.style_stages) >= stages:
+        raise UserError(
+            f"--method {s.method} changes styles between stages, but --style-stages names none before the network's "
+            f"last, stage {stages}. Pass --style-stages {stages - 1}."
+        )
+    if issubclass(method, FedDG) and s.per_round == 1:
+        raise UserError(f"--method {s.method} needs another participant's spectra. Give a round two or more.")
+    if issubclass(method, FedBN) and not any(isinstance(layer, nn.BatchNorm2d) for layer in start.stages.modules()):
+        raise UserError(f"--method {s.method} needs BatchNorm layers, and {s.backbone} has none. Use a ResNet.")
+
+
 def new_client(
     method: type[Client], start: Extractor, classes: int, s: Settings, turn: Turn, device: torch.device
 ) -> Client:
     extractor, precision = copy.deepcopy(start), precision_of(s, device, method)
     extractor.bf16, extractor.fp16 = precision == "bf16", precision == "fp16"
-    method = with_prototypes(method, s.mine) if s.prototypes else method
-    client = method(Model(extractor, classes, s.margin, s.label_smoothing), s, turn)
+    model = Model(extractor, classes, s.margin, s.label_smoothing)
+    prototypes = s.prototypes and not issubclass(method, WithPrototypes)  # which sees to both flags itself
+    client = method(PrototypeModel(model) if prototypes else model, _for_method(s), turn)
+    if prototypes and s.mine:
+        _mine(client)
     client.loss_scale = LossScale() if extractor.fp16 else None
+    client.register_load_state_dict_post_hook(_check_all_loaded)
     return place(client, device)
+
+
+def _check_all_loaded(client: nn.Module, outcome: Any) -> None:
+    misfits = [key for key in outcome.unexpected_keys if not key.startswith("loss_scale.")]  # precision may change
+    if misfits:
+        raise ValueError(f"{type(client).__name__} has no place for the saved weights {misfits[:5]}")
+
+
+def _check_turn(client: Client, keys_before: list[str]) -> None:
+    """For slips in a method's code that would otherwise give a wrong model in silence."""
+    _warn_of_untrained(client)
+    changed = [key for key in client.state_dict().keys() ^ keys_before if key.startswith("model.extractor.")]
+    if changed:
+        raise ValueError(f"the model's layers changed during a turn, at {min(changed)}. Change them in `network`.")
+
+
+def _warn_of_untrained(client: Client) -> None:
+    """An update clears its parameters' gradients, so one that outlasts the turn was never applied."""
+    optimizers = [value for value in vars(client).values() if isinstance(value, torch.optim.Optimizer)]
+    held = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
+    names = [name for name, weight in client.named_parameters() if weight.grad is not None and id(weight) not in held]
+    if names:
+        cure = "Return them from trained(), or freeze them with requires_grad_(False)."
+        warnings.warn(f"{names[:3]} get gradients, but no optimiser trains them. {cure}", stacklevel=1)
 
 
 def scored_part(client: Client, classes: Sequence[str]) -> TrainedModel:
@@ -78,6 +128,16 @@ def is_own(client: Client, model: TrainedModel, start: Extractor) -> bool:
     """Whether its `Spec` alone would build another network."""
     hooked = type(client).network.__func__ is not Client.network.__func__  # type: ignore[attr-defined]
     return hooked or repr(model) != repr(TrainedModel(start, model.classes))
+
+
+def _network_name(model: TrainedModel) -> str:
+    """The backbone's, unless a method brought or changed the network."""
+    stages: Any = model.extractor.stages
+    if not model.built_by:
+        return model.spec.backbone
+    if all("own" in stage for stage in stages):
+        return "the method's own " + "+".join(dict.fromkeys(type(stage["own"]).__name__ for stage in stages))
+    return f"{model.spec.backbone}, changed by the method"
 
 
 def late_keys(client: Client) -> list[str]:
@@ -113,6 +173,7 @@ def rebuilt(saved: dict[str, Any], path: Path, name: str | type[Client] | None) 
             f"--method {s.method}, or method= in Python."
         )
     method = find_method(name)
+    s = restored(_set_apart(built_by["settings"], own_flags(method)))
     try:
         classes = len(saved["classes"]) or 2
         client = new_client(method, own_network(method, extractor, s), classes, s, Turn(0), torch.device("cpu"))
@@ -132,7 +193,8 @@ def model_in_checkpoint(saved: dict[str, Any], path: Path) -> dict[str, Any]:
     s, done = restored(saved["settings"]), len(saved["metrics"])
     finish = f"--resume --out {path.parent} --rounds {done} writes the model.pt of this round."
     about = saved.get("model")
-    if not about and s.task == "reid" and s.method in METHODS and s.backbone != "vit":  # format 1 describes no model
+    known = s.task == "reid" and s.method in METHODS and backbone_of(s.backbone).convolutional
+    if not about and known:  # format 1 describes no model
         about = {"spec": asdict(spec_of(METHODS[s.method], s)), "classes": [], "late": s.method == "fedbn"}
     if not about:
         raise UserError(f"{path} does not say what its model's classes or layers are. {finish}")

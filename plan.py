@@ -1,7 +1,7 @@
 """From flags to a checked plan: the method, the settings, the domains, and this process's clients."""
 
+import argparse
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from backbones import backbone_of
+from baselines import SCAFFOLD, MixStyle
+from checkpoint import RunFolder, _saved_flags
 from data import Loader, Site, partition, sources_of_clients, table_of
-from domain import Domain, natural
+from domain import Domain, Sample, natural
 from errors import UserError, some
 from federated import Client, Link
 from files import plain
@@ -21,8 +24,9 @@ from progress import say
 from ranks import check_agreement, ranks_of_clients, sources_of_rank, together
 from ranks import check_distinct_across_ranks as check_distinct_across_ranks
 from scoring import Target, own_test_split, split_for_validation
-from settings import GROUP_OF, METHOD_GROUPS, Settings, as_flag, resolve
+from settings import FREE, GROUP_OF, Settings, _for_method, _set_apart, as_flag, resolve
 from settings import differences as differences
+from synthetic import DOMAINS
 
 DIGIT_DOMAINS = {"mnist", "mnistm", "svhn", "syn"}
 PLAIN = (bool, int, float, str, type(None))
@@ -45,6 +49,31 @@ class Plan:
     @property
     def domains(self) -> list[Domain]:
         return [*self.sources.values(), *self.targets]
+
+
+def _completed_flags(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
+    """The flags, with those that a bare --resume or --demo leaves out."""
+    if args.resume and "out" in given and "sources" not in given and args.preset != "demo":
+        preset, saved = _saved_flags(RunFolder(given["out"], int(os.environ.get("RANK", "0"))))
+        if "target" in given:
+            saved.pop("more_targets", None)
+        args.preset, given = args.preset or preset, saved | given
+    if args.preset == "demo":
+        targets = [given.get("target", list(DOMAINS)[-1]), *given.get("more_targets", ())]
+        sources = {} if args.evaluate else {"sources": [name for name in DOMAINS if name not in targets]}
+        given = {"target": targets[0]} | sources | given
+    if (args.check or args.evaluate) and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("--check and --evaluate are one-process jobs. Run them without torchrun.")
+    if args.evaluate:
+        allowed = FREE - {"sources", "eval_every", "score_sources"} | {"cuhk03", "any_camera", "task", "method"}
+        if unused := [as_flag(name) for name in given if name not in allowed]:
+            raise UserError(f"--evaluate takes its settings from the model. Drop {', '.join(unused)}.")
+        _note_idle(given, dict.fromkeys(("precision", "compile", "rank_timeout"), "with --evaluate"))
+    needed = ["target"] if args.evaluate else ["sources", "target", "holdout"] if args.check else ["sources"]
+    if not any(given.get(name) for name in needed):
+        wanted = "--target" if args.evaluate else "--sources and --target"
+        raise UserError(f"give {wanted}, as in --help. To try fedstyle with no data, pass --demo.")
+    return given
 
 
 def source_names(given: Mapping[str, Any], method: type[Client]) -> list[str]:
@@ -107,12 +136,55 @@ def match_classes(sources: list[Domain], target: Domain | None, link: Link) -> l
 
 
 def check_method_fits(method: type[Client], s: Settings) -> None:
-    if method.convolutional_only and s.backbone == "vit":
+    if method.convolutional_only and not backbone_of(s.backbone).convolutional:
         raise UserError(
-            f"--method {s.method} needs a convolutional backbone, not vit. Use --backbone resnet50, or another method."
+            f"--method {s.method} needs a convolutional backbone, not {s.backbone}. Use --backbone resnet50, or "
+            "another method."
         )
-    if s.method == "fedbn" and s.backbone == "convnet":
-        raise UserError("--method fedbn needs BatchNorm layers, and convnet has none. Use --backbone tiny.")
+
+
+def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks: int) -> dict[str, str]:
+    """The flags that can have no effect in this run, each with the circumstance that idles it."""
+
+    def of_groups(*groups: str) -> str:
+        return " ".join(name for name, group in GROUP_OF.items() if group in groups)
+
+    its_flags = {name for base in method.__mro__ for name in vars(base).get("flags", {})}
+    others = {name for known in METHODS.values() for name in known.flags} - its_flags
+    alone = s.per_round == 1 or not method.federated
+    has_cuhk03 = any(domain.layout.startswith("CUHK03") for domain in domains)
+    pad = round(10 * s.size[0] / 256) if s.pad is None else s.pad
+    rules = [  # (whether it holds, in words, the flags)
+        (True, f"on --method {s.method}", " ".join([*others, *method.parts(_for_method(s))])),
+        (s.rounds == 0, "with --rounds 0", of_groups("augmentation") + " lr iters epochs momentum weight_decay clip"),
+        (s.task != "reid", "in classification", "instances margin cosine neck any_camera"),
+        (not has_cuhk03 and ranks == 1, "without a copy of CUHK03 that names its protocol", "cuhk03"),
+        (bool(s.holdout), "with --holdout, which never opens it", "target"),
+        (not backbone_of(s.backbone).convolutional, f"on {s.backbone}'s class token", "gem"),
+        (s.optimizer == "adamw", "with --optimizer adamw", "momentum"),
+        (s.iters == 1 and method.federated, "in turns of one step", "momentum"),
+        (s.schedule == "cosine", "with --schedule cosine", "milestones"),
+        (s.prototypes, "with --prototypes", "margin"),
+        (s.partition == "single", "with --partition single", "dirichlet dirichlet_cap"),
+        (alone and not issubclass(method, SCAFFOLD), "with one client a round", "weighting shift"),
+        (pad == 0, "with --pad 0", "pad_edge"),
+        (not s.lambda_div, "with --lambda-div 0", "distance"),
+        (not s.lambda_au, "with --lambda-au 0", "au_terms"),
+        (not s.explore and not issubclass(method, MixStyle), "with --no-explore", "alpha oversample style_stages"),
+        (s.oversample == 0, "with --oversample 0", "alpha"),
+        (s.eval_every > s.rounds, f"in {s.rounds} rounds", "eval_every"),
+        (not (s.scored_on or s.score_sources or s.validate), "in a run that is not scored", "eval_every"),
+        (not (s.scored_on or s.score_sources), "in a run that is not scored", "camera_norm"),
+        (ranks == 1, "without torchrun", "rank_timeout"),
+        (s.device == "cpu" or not torch.cuda.is_available(), "off CUDA", "deterministic"),
+    ]
+    return {name: words for holds, words, names in reversed(rules) if holds for name in names.split()}
+
+
+def _note_idle(given: Mapping[str, Any], idle: Mapping[str, str], caveat: str = "") -> None:
+    for name in given:
+        if name in idle:
+            say(f"note: {as_flag(name)} has no effect {idle[name]}{caveat}")
 
 
 def check_storable(s: Settings) -> None:
@@ -131,12 +203,13 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
     with together(link):
         chosen = given.get("method", Settings.method)
         method, name, checksum = find_method(chosen), name_of(chosen), method_checksum(chosen)
+        given = _set_apart(given, own_flags(method))
         if link.size > 1 and not method.federated:
             raise UserError(
                 f"--method {name} trains at one site, so there is nothing to spread. Run it without torchrun."
             )
         names = source_names(given, method)
-        mine = sources_of_rank(link, len(names), everything=given.get("partition") == "multi")
+        mine = sources_of_rank(link, len(names), everything=given.get("partition", "single") != "single")
         scored = [given["holdout"]] if given.get("holdout") else [given.get("target"), *given.get("more_targets", ())]
         wanted = [names[i] for i in mine] + [each for each in scored if each and link.rank == 0]
         data_dir = Path(given.get("data_dir", Settings.data_dir))
@@ -160,9 +233,11 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
         check_method_fits(method, s)
         check_storable(s)
     check_agreement(link, domains, s, checksum)
-    for key in given if name in METHODS and link.rank == 0 else ():
-        if GROUP_OF.get(key) in METHOD_GROUPS and GROUP_OF[key] not in re.split("[+-]", name):
-            say(f"note: {as_flag(key)} has no effect on --method {name}")
+    if link.rank == 0:
+        caveat = "" if name in METHODS else ", unless the method's own code reads it"
+        _note_idle(given, _idle_flags(method, s, domains, link.size), caveat)
+        if not s.scored_on:
+            say("note: there is no --target, so this run will not be scored at an unseen domain")
     classes = match_classes(sources, target, link) if s.task != "reid" else []
     return Plan(method, s, dict(zip(mine, sources, strict=True)), target, classes, targets[1:], checksum)
 
@@ -175,22 +250,57 @@ class Loaded:
     checksums: dict[str, int]  # of each domain's pixels and labels, by its place on the command line
     targets: list[Target] = field(default_factory=list)  # `target` and any others
     source_tests: list[Target] = field(default_factory=list)
+    validation: list[Target] = field(default_factory=list)  # what --validate held back of each source
+
+
+def _part_of(items: list[Any], part: float, rng: np.random.Generator) -> list[Any]:
+    return [items[i] for i in sorted(rng.permutation(len(items))[: round(part * len(items))])]
+
+
+def _hold_back(source: Domain, part: float, rng: np.random.Generator) -> Domain:
+    """Take the validation images out of a source's training split, and return them as a domain to score on."""
+    train = source.splits["train"]
+    by_label: dict[str, list[Sample]] = {}
+    for sample in train:
+        by_label.setdefault(sample.label, []).append(sample)
+    if source.validation:
+        held = source.validation
+    elif source.task == "reid":  # whole identities
+        held = [sample for group in _part_of(list(by_label.values()), part, rng) for sample in group]
+    else:  # the same part of each class
+        held = [sample for group in by_label.values() for sample in _part_of(group, part, rng)]
+    if len({sample.label for sample in held}) < 2:
+        raise UserError(f"--validate {part:g} holds back too little of {source.name} to score on. Raise it.")
+    paths = {sample.path for sample in held}
+    source.splits["train"] = [sample for sample in train if sample.path not in paths]
+    source.notes.append(f"{len(held):,} images{', its own split,' * bool(source.validation)} are kept for validation")
+    domain = replace(source, splits={"train" if source.task == "reid" else "test": held}, notes=[], unreadable=[])
+    if source.task == "reid":
+        split_for_validation(domain)
+    return domain
 
 
 def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
     s, loader = plan.settings, Loader(plan.settings, plan.settings.size)
     for domain in plan.domains:
         check_names(domain, s.skip_bad)
+    tests = [own_test_split(domain) for domain in plan.sources.values() if s.score_sources]
+    held = {}
+    for i, domain in plan.sources.items() if s.validate else ():
+        held[i] = _hold_back(domain, s.validate, np.random.default_rng([s.seed, i, 3]))
     splits = {i: loader.load(domain, "train") for i, domain in plan.sources.items()}
     if emptied := [plan.sources[i].name for i, split in splits.items() if not split.samples]:
         raise UserError(f"{some(emptied)} has no usable training images. --check lists the problems.")
     targets = [Target(domain, loader, plan.classes, s.any_camera, s.camera_norm) for domain in plan.targets]
-    tests = [own_test_split(domain) for domain in plan.sources.values() if s.score_sources]
     source_tests = [Target(domain, loader, plan.classes, s.any_camera, s.camera_norm) for domain in tests if domain]
     checksums = {f"source {i + 1}": split.checksum() for i, split in splits.items()}
     for number, each in enumerate(targets, 1):
         checksums["target" if number == 1 else f"target {number}"] = sum(split.checksum() for split in each.splits)
-    scored = (targets[0] if targets else None, checksums, targets, source_tests)
+    validation = [Target(domain, loader, plan.classes, s.any_camera) for domain in held.values()]
+    for i, each in zip(held, validation, strict=True):
+        checksums[f"source {i + 1}"] += sum(split.checksum() for split in each.splits)
+        plan.sources[i].unreadable += each.domain.unreadable
+    scored = (targets[0] if targets else None, checksums, targets, source_tests, validation)
 
     def site(name: str, table: np.ndarray) -> Site:
         return Site(name, table, {i: split.images for i, split in splits.items()}, len(plan.classes), s, device)
@@ -207,7 +317,38 @@ def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
 
 
 def client_name(i: int, s: Settings) -> str:
-    if s.partition == "multi":
+    if s.partition != "single":
         return f"mix#{i + 1}"
     source = s.sources[sources_of_clients(s.clients, len(s.sources))[i]]
     return source if s.clients == len(s.sources) else f"{source}#{i + 1}"
+
+
+def load_and_show(plan: Plan, link: Link, device: torch.device) -> Loaded:
+    try:
+        return load_data(plan, link, device)
+    finally:
+        for domain in plan.domains:
+            say(f"{'source' if any(domain is d for d in plan.sources.values()) else 'scored on'} {domain}")
+
+
+def check_data(plan: Plan) -> None:
+    """Decode everything, print the counts and every problem, and then try the checks that a run would make."""
+    s, problems = plan.settings, 0
+    loader = Loader(Settings(cache_gb=0, skip_bad=True, workers=s.workers), s.size)
+    for domain in plan.domains:
+        for split in domain.splits:
+            loader.load(domain, split)
+        print(domain, *(f"  bad: {problem}" for problem in domain.misnamed + domain.unreadable), sep="\n", flush=True)
+        problems += len(domain.misnamed + domain.unreadable)
+    if problems and not s.skip_bad:
+        raise UserError(
+            f"{problems:,} bad images, listed above. Replace them, or pass --skip-bad to go on without them."
+        )
+    if plan.sources:
+        sites = load_data(plan, Link(), torch.device("cpu")).sites
+        for site in sites.values() if plan.classes else ():
+            counts = zip(plan.classes, np.bincount(site.labels, minlength=len(plan.classes)), strict=True)
+            print(f"client {site.name}:", ", ".join(f"{name} {count:,}" for name, count in counts))
+    for target in () if plan.sources else plan.targets:
+        Target(target, loader, [sample.label for sample in target.splits.get("test", ())], s.any_camera)
+    print("the data is usable")

@@ -57,9 +57,11 @@ def mined_identities(
     """Each batch's `identities`. Half are drawn at random, and each brings one of its `nearest` by prototype."""
     classes, half = len(prototypes), (identities + 1) // 2
     anchors = np.stack([rng.choice(classes, half, replace=False) for _ in range(steps)])
-    ties = torch.from_numpy(rng.random((steps, 1, classes))).to(prototypes)  # so an unseen identity brings any other
-    similarity = prototypes[torch.from_numpy(anchors)] @ prototypes.T + 1e-5 * ties
-    rankings = similarity.topk(min(identities + nearest, classes)).indices.tolist()
+    rankings = []
+    for some_anchors in torch.from_numpy(anchors).split(1000):
+        ties = torch.from_numpy(rng.random((len(some_anchors), 1, classes)))  # so an unseen identity brings any other
+        similarity = prototypes[some_anchors] @ prototypes.T + 1e-5 * ties.to(prototypes)
+        rankings += similarity.topk(min(identities + nearest, classes)).indices.tolist()
     for batch, its_rankings in zip(anchors.tolist(), rankings, strict=True):
         for ranking in its_rankings[: identities - half]:
             batch.append(int(rng.choice([other for other in ranking if other not in batch][:nearest])))

@@ -32,7 +32,7 @@ def sources_of_rank(link: Link, sources: int, everything: bool) -> list[int]:
 
 
 def ranks_of_clients(link: Link, s: Settings) -> list[int]:
-    if s.partition == "multi":
+    if s.partition != "single":
         return [client % link.size for client in range(s.clients)]
     source_of, ranks = sources_of_clients(s.clients, len(s.sources)), []
     for client, source in enumerate(source_of):

@@ -4,11 +4,13 @@ They use only the hooks that any method file has. docs/recipe.md says how each w
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from backbones import backbone_of
 from data import Site, identity_batches
 from errors import UserError
 from federated import Client, Turn
@@ -32,28 +34,17 @@ class PrototypeModel(Model):
         return self.classifier.loss(output.features, output.labels, self.smoothing)
 
 
-class WithPrototypes(Client):
-    """What `--prototypes` and `--mine` do."""
-
-    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
-        super().__init__(PrototypeModel(model) if settings.prototypes else model, settings, turn)
-
-    def batches(self, site: Site, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-        s = self.settings
-        if not s.mine:
-            return super().batches(site, rng)
-        count = s.batch_size // s.instances
-        mined = mined_identities(self.model.classifier.weight, count, site.steps, rng)
-        return site.batches(rng, identity_batches(site.labels, site.cameras, count, s.instances, rng, mined))
+def _mined_batches(model: Model, s: Settings, site: Site, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+    count = s.batch_size // s.instances
+    mined = mined_identities(model.classifier.weight, count, site.steps, rng)
+    return site.batches(rng, identity_batches(site.labels, site.cameras, count, s.instances, rng, mined))
 
 
-def with_prototypes(method: type[Client], mine: bool) -> type[Client]:
-    """Any method, with those two flags working."""
-    if issubclass(method, WithPrototypes):
-        return method
-    if mine and method.batches is not Client.batches:
-        raise UserError(f"{method.__name__} chooses its own batches, so it cannot take --mine. Drop the flag.")
-    return type(method.__name__, (WithPrototypes, method), {"fixed_step": method.fixed_step})
+def _mine(client: Client) -> None:
+    """What `--mine` does, to a client of any method."""
+    if type(client).batches is not Client.batches:
+        raise UserError(f"{type(client).__name__} chooses its own batches, so it cannot take --mine. Drop the flag.")
+    client.batches = partial(_mined_batches, client.model, client.settings)  # type: ignore[method-assign]
 
 
 class FedStyle2(Client):
@@ -64,15 +55,15 @@ class FedStyle2(Client):
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
         s = settings
-        convolutional = s.backbone != "vit"
-        pretrained = s.weights.lower() != "none" and s.backbone not in ("tiny", "convnet")
+        backbone = backbone_of(s.backbone)
+        pretrained = backbone.pretrained and s.weights.lower() != "none"
         recipe: dict[str, Any] = dict(optimizer="adamw", lr=7e-4, schedule="cosine", erase=0.0, flip_test=s.flip > 0)
-        recipe |= dict(freeze=int(pretrained), instance_norm=convolutional)
+        recipe |= dict(freeze=int(pretrained), instance_norm=backbone.convolutional)
         rounds = s.rounds
         if s.task == "reid":
             recipe |= dict(gem=3.0, stripes=min(6, s.map_rows), neck=False, cosine=True)
             recipe |= dict(whiten=True, weighting="identities", pad_edge=True, iters=max((s.iters or 0) // 3, 1))
-            if s.backbone.startswith("resnet"):
+            if backbone.family == "resnet":
                 recipe["last_stage"] = 3  # at 256x128 too, stage 4 costs more than the rest and scored no better
             rounds *= 9
         return recipe | dict(rounds=rounds, warmup=5)
@@ -92,3 +83,24 @@ class FedStyle(Client):
             recipe |= dict(stripes=min(4, settings.map_rows), cosine=True)
             rounds, recipe["iters"] = 3 * rounds, max(settings.iters // 3, 1)  # the same steps, averaged more often
         return recipe | dict(rounds=rounds, milestones=tuple(round(part * rounds) for part in (0.5, 0.75, 0.9)))
+
+
+# Released names. `networks.new_client` gives any method prototypes without them.
+
+
+class WithPrototypes(Client):
+    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
+        super().__init__(PrototypeModel(model) if settings.prototypes else model, settings, turn)
+
+    def batches(self, site: Site, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        if self.settings.mine:
+            return _mined_batches(self.model, self.settings, site, rng)
+        return super().batches(site, rng)
+
+
+def with_prototypes(method: type[Client], mine: bool) -> type[Client]:
+    if issubclass(method, WithPrototypes):
+        return method
+    if mine and method.batches is not Client.batches:
+        raise UserError(f"{method.__name__} chooses its own batches, so it cannot take --mine. Drop the flag.")
+    return type(method.__name__, (WithPrototypes, method), {"fixed_step": method.fixed_step})

@@ -1,15 +1,22 @@
-"""Every setting of a run, declared once with its flag's help, range and default; and the presets.
+"""Every setting of a run, with its flag's help, range and default; and the presets.
 
-The defaults here are DACS's. A preset changes only defaults, so a flag always wins.
+The defaults are DACS's. Those that `federated.py` or a method reads are written there. A preset changes only defaults,
+so a flag always wins.
 """
 
 import argparse
 import math
 from collections.abc import Callable, Container, Mapping
-from dataclasses import asdict, dataclass, field, fields, make_dataclass
+from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
 from typing import Any
 
+from backbones import BACKBONES, backbone_of
+from baselines import MOON, FedProx
+from dacs import DACS
 from errors import UserError
+from federated import CHOICES, Client, Config
+from reid_model import Spec, map_size
+from stablefdg import StableFDG
 
 
 def number(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
@@ -17,10 +24,10 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
 
     def parse(text: str) -> Any:
         value = kind(text)
-        if not (math.isfinite(value) and low <= value <= high) or (above and value == low):
-            limit = f" and at most {high:g}" if high < math.inf else ""
+        if not low <= value <= high or abs(value) == math.inf or (above and value == low):
+            limit = f" and at most {high:,}" if high < math.inf else ""
             raise argparse.ArgumentTypeError(
-                f"{text} is out of range: it must be {'above' if above else 'at least'} {low:g}{limit}"
+                f"{text[:40]} is out of range: it must be {'above' if above else 'at least'} {low:g}{limit}"
             )
         return value
 
@@ -29,6 +36,7 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
 
 
 COUNT, WHOLE = number(int, 1), number(int, 0)
+_ROUNDS, _CLIENTS = number(int, 0, 1_000_000), number(int, 1, 10_000)
 POSITIVE, WEIGHT, FRACTION = number(float, 0, above=True), number(float, 0), number(float, 0, 1)
 
 
@@ -46,39 +54,56 @@ def flag(group: str, default: Any, help: str, **options: Any) -> Any:
     return field(default=default, metadata={"group": group, "help": help, **options})
 
 
+def _keywords(declared: Mapping[str, Any]) -> dict[str, Any]:
+    """argparse's, for one of a method's `flags`. It takes its default's type, and `min` and `max` give a range."""
+    options, default = dict(declared), declared.get("default")
+    if isinstance(default, int | float) and not isinstance(default, bool):
+        options.setdefault("type", type(default))
+    if "min" in options or "max" in options:
+        options["type"] = number(
+            options.get("type", float), options.pop("min", -math.inf), options.pop("max", math.inf)
+        )
+    return options
+
+
+def _beside(method: type[Client], name: str, group: str = "") -> Any:
+    """A flag that stands in its method's `flags`. A new method's flags need no field here: they work as a user's do."""
+    return flag(group or method.__name__.lower(), **_keywords(method.flags[name]))
+
+
 @dataclass(frozen=True)
 class Settings:
     # fmt: off
     sources: tuple[str, ...] = flag("data", (), "domains to train on: M, MS, C2, C3, a folder under --data-dir, or a path", nargs="+", metavar="NAME")
-    target: str | None = flag("data", None, "the unseen domain to score on, or several", metavar="NAME", nargs="+", action=Targets)
+    target: str | None = flag("data", None, "the unseen domain to score on, or several; without one the run is not scored", metavar="NAME", nargs="+", action=Targets)
     holdout: str | None = flag("data", None, "leave this source out and score on it; the target is never opened", metavar="SOURCE")
     data_dir: str = flag("data", "data", "where data sets are looked for", metavar="DIR")
-    task: str = flag("data", "reid", "what folders of images stand for", choices=("reid", "classification"), shown="from the layout")
+    task: str = flag("data", Config.task, "what folders of images stand for", choices=CHOICES["task"], shown="from the layout")
     cuhk03: str | None = flag("data", None, "which CUHK03 to read", choices=("detected", "labeled", "classic"), shown="detected, or the only one there")
     any_camera: bool = flag("data", False, "count matches from the query's own camera, for single-camera data")
     skip_bad: bool = flag("data", False, "skip and count images that are unreadable or whose names can't be parsed")
 
     method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedstyle2, fedpav, fedavg, dacs-authors, fedpav-authors, stablefdg-authors, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, feddg, fedsr, or your own FILE.py[:Class]")
-    backbone: str = flag("model", "resnet50", "the network", choices=("resnet50", "resnet18", "tiny", "convnet", "vit"))
+    backbone: str = flag("model", Spec.backbone, ", ".join(BACKBONES) + ", or timm:NAME", metavar="NAME")
     weights: str = flag("model", "imagenet", "imagenet (torchvision's V1), a .pth or .safetensors file, a Hugging Face name, or none", shown="imagenet; none for tiny and convnet")
-    size: tuple[int, int] = flag("model", (256, 128), "image height and width", type=number(int, 16, 2048), nargs=2, metavar=("H", "W"))
+    size: tuple[int, int] = flag("model", Spec.size, "image height and width", type=number(int, 16, 2048), nargs=2, metavar=("H", "W"))
 
-    rounds: int = flag("training", 40, "rounds of averaging; 0 scores the starting model", type=WHOLE)
-    iters: int | None = flag("training", 200, "steps per client and round", type=COUNT)
-    epochs: int | None = flag("training", None, "local epochs per round, instead of --iters", type=COUNT)
-    batch_size: int = flag("training", 64, "images per step", type=number(int, 2))
-    instances: int = flag("training", 4, "images per identity in a re-ID batch", type=number(int, 2))
-    lr: float = flag("training", 1e-3, "the learning rate", type=POSITIVE)
-    milestones: tuple[int, ...] = flag("training", (20, 30), "the learning rate is halved after each of these rounds", type=COUNT, nargs="*", metavar="ROUND")
-    momentum: float = flag("training", 0.9, "SGD's momentum", type=number(float, 0, 0.999))
-    weight_decay: float = flag("training", 5e-4, "weight decay", type=WEIGHT)
-    clip: float = flag("training", 0.0, "clip gradients to this norm; 0 does not clip", type=WEIGHT)
+    rounds: int = flag("training", Config.rounds, "rounds of averaging; 0 scores the starting model", type=_ROUNDS)
+    iters: int | None = flag("training", 200, "steps per client and round", type=number(int, 1, 100_000))
+    epochs: int | None = flag("training", None, "local epochs per round, instead of --iters", type=number(int, 1, 10_000))
+    batch_size: int = flag("training", 64, "images per step", type=number(int, 2, 65_536))
+    instances: int = flag("training", 4, "images per identity in a re-ID batch", type=number(int, 2, 32_768))
+    lr: float = flag("training", Config.lr, "the learning rate", type=POSITIVE)
+    milestones: tuple[int, ...] = flag("training", Config.milestones, "the learning rate is halved after each of these rounds", type=number(int, 1, 1_000_000), nargs="*", metavar="ROUND")
+    momentum: float = flag("training", Config.momentum, "SGD's momentum", type=number(float, 0, 0.999))
+    weight_decay: float = flag("training", Config.weight_decay, "weight decay", type=WEIGHT)
+    clip: float = flag("training", Config.clip, "clip gradients to this norm; 0 does not clip", type=WEIGHT)
     margin: float = flag("training", 0.5, "the triplet loss's margin", type=WEIGHT)
-    seed: int = flag("training", 1, "decides every random draw", type=number(int, 0, 2**32 - 1))
+    seed: int = flag("training", Config.seed, "decides every random draw", type=number(int, 0, 2**32 - 1))
 
-    clients: int = flag("clients", 0, "clients that the sources are split among", type=COUNT, shown="one per source")
-    per_round: int = flag("clients", 0, "clients drawn each round", type=COUNT, shown="all")
-    partition: str = flag("clients", "single", "each client holds one domain, or a Dirichlet mix of all", choices=("single", "multi"))
+    clients: int = flag("clients", 0, "clients that the sources are split among", type=_CLIENTS, shown="one per source")
+    per_round: int = flag("clients", Config.per_round, "clients drawn each round", type=_CLIENTS, shown="all")
+    partition: str = flag("clients", "single", "each client holds one domain; a Dirichlet mix of the domains; or a Dirichlet mix of the classes", choices=("single", "multi", "label"))
     dirichlet: float = flag("clients", 0.5, "the concentration of that mix", type=POSITIVE)
 
     flip: float = flag("augmentation", 0.5, "probability of mirroring", type=FRACTION)
@@ -88,28 +113,28 @@ class Settings:
     erase: float = flag("augmentation", 0.5, "probability of random erasing", type=FRACTION)
     jitter: float = flag("augmentation", 0.0, "how far saturation, brightness and gamma vary", type=number(float, 0, 0.9))
 
-    lambda_div: float = flag("dacs", 1.0, "weight of the diversity loss; 0 is Table 2's AC", type=WEIGHT)
-    lambda_au: float = flag("dacs", 5.0, "weight of the authenticity loss; 0 is Table 2's DC", type=WEIGHT)
-    random_style: bool = flag("dacs", False, "Table 2's RS: both weights 0")
-    distance: str = flag("dacs", "wasserstein", "the distance of Eq. 3, Table 3(a)", choices=("wasserstein", "jsd", "kl"))
-    stm_level: str = flag("dacs", "spatial", "an STM value per pixel or per channel, Table 3(b)", choices=("spatial", "channel"))
-    au_terms: str = flag("dacs", "both", "which halves of Eq. 6 to use, Table 3(c)", choices=("both", "first", "second"))
+    lambda_div: float = _beside(DACS, "lambda_div")
+    lambda_au: float = _beside(DACS, "lambda_au")
+    random_style: bool = _beside(DACS, "random_style")
+    distance: str = _beside(DACS, "distance")
+    stm_level: str = _beside(DACS, "stm_level")
+    au_terms: str = _beside(DACS, "au_terms")
 
-    shift: bool = flag("stablefdg", True, "style sharing and selective shifting")
-    explore: bool = flag("stablefdg", True, "oversampling, exploration and mixing")
-    attention: bool = flag("stablefdg", True, "the feature highlighter")
-    alpha: float = flag("stablefdg", 3.0, "the exploration level", type=WEIGHT)
-    oversample: int | None = flag("stablefdg", None, "feature maps appended to a batch", type=number(int, 0, 4096), shown="the batch size")
+    shift: bool = _beside(StableFDG, "shift")
+    explore: bool = _beside(StableFDG, "explore")
+    attention: bool = _beside(StableFDG, "attention")
+    alpha: float = _beside(StableFDG, "alpha")
+    oversample: int | None = _beside(StableFDG, "oversample")
 
-    style_stages: tuple[int, ...] = flag("model", (1, 2, 3), "where stablefdg, mixstyle and dsu change styles", type=int, choices=(1, 2, 3), nargs="+")
+    style_stages: tuple[int, ...] = _beside(StableFDG, "style_stages", "model")
 
-    prox_mu: float = flag("fedprox", 0.01, "weight of the proximal term", type=WEIGHT)
-    moon_mu: float = flag("moon", 1.0, "weight of the contrastive term", type=WEIGHT)
+    prox_mu: float = _beside(FedProx, "prox_mu")
+    moon_mu: float = _beside(MOON, "moon_mu")
 
-    input_norm: bool = flag("ingredients", False, "normalise each image by its own channel statistics")
-    stripes: int = flag("ingredients", 1, "pool this many horizontal stripes apart", type=COUNT)
-    cosine: bool = flag("ingredients", False, "retrieve by cosine distance")
-    flip_test: bool = flag("ingredients", False, "average an image's feature with its mirror image's")
+    input_norm: bool = flag("ingredients", Spec.input_norm, "normalise each image by its own channel statistics")
+    stripes: int = flag("ingredients", Spec.stripes, "pool this many horizontal stripes apart", type=number(int, 1, 2048))
+    cosine: bool = flag("ingredients", Spec.cosine, "retrieve by cosine distance")
+    flip_test: bool = flag("ingredients", Spec.flip_test, "average an image's feature with its mirror image's")
 
     out: str | None = flag("machine", None, "the run's folder", metavar="DIR", shown="runs/METHOD-TARGET-seedSEED")
     device: str = flag("machine", "auto", "cpu, mps, cuda or cuda:N; auto tries cuda, mps, then cpu")
@@ -118,29 +143,31 @@ class Settings:
     threads: int | None = flag("machine", None, "CPU threads for torch", type=number(int, 1, 1024), shown="torch's choice")
     workers: int | None = flag("machine", None, "threads that decode images", type=number(int, 1, 256), shown="--threads, at most 16")
     cache_gb: float = flag("machine", 8.0, "memory for decoded images; the rest are streamed from disk", type=WEIGHT)
-    rank_timeout: float = flag("machine", 60.0, "under torchrun, stop when a rank is silent for this many seconds", type=number(float, 2))
+    rank_timeout: float = flag("machine", 60.0, "under torchrun, stop when a rank is silent for this many seconds", type=number(float, 2, 1_000_000))
     deterministic: bool = flag("machine", False, "repeat a GPU run to the bit, at some cost in speed")
 
     # A field's place is its place among the constructor's arguments, so new ones go last.
-    last_stage: int = flag("model", 4, "end a convolutional backbone after this stage", type=int, choices=(2, 3, 4))
-    optimizer: str = flag("training", "sgd", "it starts afresh each turn; adamw has no use for --momentum", choices=("sgd", "adamw"))
-    schedule: str = flag("training", "steps", "halve the rate at --milestones, or lower it by a cosine over --rounds", choices=("steps", "cosine"))
-    warmup: int = flag("training", 0, "rounds over which the rate first rises", type=WHOLE, metavar="ROUNDS")
+    last_stage: int = flag("model", Spec.last_stage, "end a convolutional backbone after this stage", type=int, choices=(2, 3, 4))
+    optimizer: str = flag("training", Config.optimizer, "it starts afresh each turn; adamw has no use for --momentum", choices=CHOICES["optimizer"])
+    schedule: str = flag("training", Config.schedule, "halve the rate at --milestones, or lower it by a cosine over --rounds", choices=CHOICES["schedule"])
+    warmup: int = flag("training", Config.warmup, "rounds over which the rate first rises", type=_ROUNDS, metavar="ROUNDS")
     label_smoothing: float = flag("training", 0.0, "of the cross-entropy", type=FRACTION)
-    weighting: str = flag("clients", "images", "weight an upload by its client's images, equally, or by the root of its identities", choices=("images", "equal", "identities"))
+    weighting: str = flag("clients", Config.weighting, "weight an upload by its client's images, equally, or by the root of its identities", choices=CHOICES["weighting"])
     dirichlet_cap: bool = flag("clients", False, "in the Dirichlet mix, a client that holds an equal share gets no more")
-    centre_crop: bool = flag("scoring", False, "resize a test image's shorter side and take the centre, instead of squashing it")
+    centre_crop: bool = flag("scoring", Spec.centre_crop, "resize a test image's shorter side and take the centre, instead of squashing it")
     more_targets: tuple[str, ...] = flag("scoring", (), "", hidden=True)  # set by --target
-    eval_every: int = flag("scoring", 0, "also score after every N rounds, into metrics.jsonl; training is unchanged", type=WHOLE, metavar="N", shown="never")
+    eval_every: int = flag("scoring", 0, "also score after every N rounds, into metrics.jsonl; training is unchanged", type=_ROUNDS, metavar="N", shown="never")
     score_sources: bool = flag("scoring", False, "also score each source's own test split")
     camera_norm: bool = flag("scoring", False, "standardise features per camera; this uses the target's unlabelled images, and the score is marked so")
     prototypes: bool = flag("ingredients", False, "for re-ID, the loss is a cross-entropy to identity prototypes, with no classifier or triplets")
     mine: bool = flag("ingredients", False, "half of a batch's identities are near neighbours of the others; needs --prototypes")
-    gem: float = flag("ingredients", 1.0, "pool by the generalised mean of this power; 1 is the average", type=number(float, 1, 8), metavar="P")
-    freeze: int = flag("ingredients", 0, "keep this many of the first stages as they were pretrained", type=int, choices=(0, 1, 2, 3))
-    instance_norm: bool = flag("ingredients", False, "give every image the training images' mean style, after stage 1 and in half of the channels after stage 2")
-    neck: bool = flag("ingredients", True, "for re-ID, the pooled feature goes through a BatchNorm")
-    whiten: bool = flag("ingredients", False, "for re-ID, distances count less what varies within an identity at the sources; training is unchanged")
+    gem: float = flag("ingredients", Spec.gem, "pool by the generalised mean of this power; 1 is the average", type=number(float, 1, 8), metavar="P")
+    freeze: int = flag("ingredients", Spec.freeze, "keep this many of the first stages as they were pretrained", type=int, choices=(0, 1, 2, 3))
+    instance_norm: bool = flag("ingredients", Spec.instance_norm, "give every image the training images' mean style, after stage 1 and in half of the channels after stage 2")
+    neck: bool = flag("ingredients", Spec.neck, "for re-ID, the pooled feature goes through a BatchNorm")
+    whiten: bool = flag("ingredients", Spec.whiten, "for re-ID, distances count less what varies within an identity at the sources; training is unchanged")
+    validate: float = flag("scoring", 0.0, "hold back this part of each source, or its own validation split, and score it at its site", type=number(float, 0, 0.9), metavar="PART")
+    keep_best: bool = flag("scoring", False, "report the round with the best mean validation score; needs --validate")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -150,10 +177,7 @@ class Settings:
     @property
     def map_rows(self) -> int:
         """The height of the backbone's last feature map."""
-        if self.backbone in ("vit", "convnet"):
-            return 1 if self.backbone == "vit" else self.size[0] // 2**self.last_stage
-        strides = (4, 8, 8) if self.backbone == "tiny" else (8, 16, 16 if self.task == "reid" else 32)
-        return math.ceil(self.size[0] / strides[self.last_stage - 2])
+        return map_size(Spec(self.backbone, self.size, self.task, last_stage=self.last_stage))[0]
 
     @property
     def scored_on(self) -> str | None:
@@ -165,6 +189,14 @@ METHOD_GROUPS = ("dacs", "stablefdg", "fedprox", "moon")  # their flags matter t
 # What may differ when a run is resumed. The data is compared by its contents, so its names and place are free too.
 FREE = {name for name, group in GROUP_OF.items() if group == "machine"} | {"sources", "target", "data_dir", "skip_bad"}
 FREE |= {"more_targets", "eval_every", "score_sources", "camera_norm"}
+# A method's own flag may have the name of a newer built-in one, unless every client reads that. Both then exist, and
+# the method's is stored with an underscore after its name.
+_NEWER = set(list(GROUP_OF)[list(GROUP_OF).index("deterministic") + 1 :]) - {
+    "optimizer",
+    "schedule",
+    "warmup",
+    "last_stage",
+}
 
 CLASSIFICATION = dict(
     backbone="resnet18", size=(224, 224), batch_size=32, clients=30, per_round=10, rounds=50, iters=None, epochs=5,
@@ -188,41 +220,111 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 def as_flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_").replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def _shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, tuple | list):
+        return " ".join(map(str, value)) or "none"
+    return "none" if value is None else str(value)
+
+
+def _add_flag(group: Any, name: str, options: dict[str, Any], default: Any, shown: str) -> None:
     """A flag that is not given stays out of the parsed namespace, which is how presets know to fill it."""
+    if isinstance(default, bool):
+        options["action"] = argparse.BooleanOptionalAction
+    options["help"] = f"{options.get('help', '')} (default: {shown})".replace("%", "%%")
+    group.add_argument(as_flag(name), **options | {"default": argparse.SUPPRESS})
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, defaults: Mapping[str, Settings] | None = None, skip: Container[str] = ()
+) -> None:
+    """`defaults` are the settings that the help shows, by task."""
+    defaults = defaults or {"reid": Settings(), "classification": Settings(**CLASSIFICATION)}  # type: ignore[arg-type]
     groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(GROUP_OF.values())}
-
-    def show(value: Any) -> str:
-        words = {"True": "on", "False": "off", "None": "none", "()": "none"}
-        return words.get(str(value)) or (" ".join(map(str, value)) if isinstance(value, tuple) else str(value))
-
     for setting in fields(Settings):
         options = dict(setting.metadata)
-        if options.get("hidden"):
+        if options.get("hidden") or setting.name in skip:
             continue
-        default = options.pop("shown", show(setting.default))
-        if setting.name in CLASSIFICATION:
-            default += f"; for classification {show(CLASSIFICATION[setting.name])}"
-        options["help"] += f" (default: {default})"
-        if isinstance(setting.default, bool):
-            options["action"] = argparse.BooleanOptionalAction
-        groups[options.pop("group")].add_argument(as_flag(setting.name), default=argparse.SUPPRESS, **options)
+        in_words = options.pop("shown", _shown(setting.default))
+        values = [getattr(s, setting.name) for s in defaults.values()]
+        texts = [in_words if value == setting.default or setting.name == "task" else _shown(value) for value in values]
+        shown = "; for classification ".join(dict.fromkeys(texts))
+        _add_flag(groups[options.pop("group")], setting.name, options, setting.default, shown)
 
 
 def add_own_flags(parser: argparse.ArgumentParser, flags: Mapping[str, Mapping[str, Any]]) -> None:
-    """A method's `flags`. One without a `type` takes its default's."""
+    """A method's `flags`."""
     group = parser.add_argument_group("the method's own")
-    for name, keywords in flags.items():
-        options, default = dict[str, Any](keywords, default=argparse.SUPPRESS), keywords.get("default")
-        options["help"] = f"{options.get('help', '')} (default: {default})".replace("%", "%%")
-        if isinstance(default, bool):
-            options["action"] = argparse.BooleanOptionalAction
-        elif isinstance(default, int | float):
-            options.setdefault("type", type(default))
-        group.add_argument(as_flag(name), **options)
+    for name, declared in flags.items():
+        _add_flag(group, name, _keywords(declared), declared.get("default"), str(declared.get("default")))
+
+
+_SHORT_HELP = """\
+usage: {prog} --sources NAME [NAME ...] --target NAME [options]
+
+  --sources NAME ...  domains to train on: M, MS, C2, C3, a folder or a path
+  --target NAME ...   unseen domains to score on
+  --data-dir DIR      where the data is (default: data)
+  --method NAME       dacs (default), stablefdg, fedstyle2, fedavg, FILE.py, ...
+  --backbone NAME     resnet50, resnet18, vit, timm:NAME, ...
+  --weights SOURCE    imagenet (default), a file, a Hugging Face name, or none
+  --rounds N          rounds of averaging
+  --seed N            decides every random draw
+  --out DIR           the run's folder (default: one under runs/)
+
+  --demo              train on generated data, in about a minute
+  --medium            shrink the run to fit a CPU
+  --check             show how the data is read, and train nothing
+  --resume            continue the run in --out
+  --evaluate MODEL    score a model.pt on --target
+
+--help lists every flag, with the defaults of the --method and preset given."""
+
+
+class _Help(argparse.Action):
+    """-h; and --help, whose `const` is the command line, its method and that method's own flags."""
+
+    def __init__(self, option_strings: list[str], dest: str, **options: Any) -> None:
+        super().__init__(option_strings, argparse.SUPPRESS, nargs=0, default=argparse.SUPPRESS, **options)
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if self.const is None:
+            print(_SHORT_HELP.format(prog=parser.prog))
+            parser.exit()
+        argv, method, own = self.const
+        args = vars(parser.parse_known_args([word for word in argv if word != "--help"])[0])
+        given = {name: args[name] for name in ("backbone", "weights", "size", "last_stage") if name in args}
+        defaults = {}
+        for task in [args["task"]] if "task" in args else CHOICES["task"]:
+            values = _defaults(given | {"task": task}, args["preset"], False, method.defaults, own)
+            defaults[task] = restored(values)
+        shown = argparse.ArgumentParser()
+        add_flags(shown, defaults, skip=own)
+        helps = {action.dest: action.help for action in shown._actions}
+        for action in parser._actions:
+            action.help = helps.get(action.dest, action.help)
+        parser.print_help()
+        parser.exit()
+
+
+def _set_apart(values: Mapping[str, Any], own: Container[str]) -> dict[str, Any]:
+    """With each of a method's `own` flags that has a built-in one's name under the name that it is stored by."""
+    clashes = {name for name in values if name in own and name in GROUP_OF and f"{name}_" not in values}
+    return {f"{name}_" if name in clashes else name: value for name, value in values.items()}
+
+
+def _clashes(values: Mapping[str, Any]) -> list[str]:
+    return [name for name in GROUP_OF if f"{name}_" in values]
+
+
+def _for_method(s: Settings) -> Settings:
+    """What a method sees: its own flags in place of the built-in ones of the same names."""
+    clashes = _clashes(vars(s))
+    return replace(s, **{name: getattr(s, f"{name}_") for name in clashes}) if clashes else s
 
 
 def restored(values: Mapping[str, Any]) -> Settings:
@@ -242,6 +344,32 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], also: Container[
     ]
 
 
+def _defaults(
+    given: dict[str, Any],
+    preset: str | None,
+    digits: bool,
+    method_defaults: Callable[[Settings], dict[str, Any]],
+    own_flags: Mapping[str, Mapping[str, Any]],
+) -> dict[str, Any]:
+    """The papers' for the task, then the preset's, then the method's."""
+    task = given.get("task", "reid")
+    values: dict[str, Any] = {} if task == "reid" else CLASSIFICATION | (DIGITS if digits else {})
+    values |= PRESETS[preset, task] if preset else {}
+    own = _set_apart({name: declared.get("default") for name, declared in own_flags.items()}, own_flags)
+    values |= own
+    backbone = backbone_of(given.get("backbone", values.get("backbone", Settings.backbone)))
+    if not backbone.convolutional:  # it is not cut, whatever the preset does to a ResNet
+        values["last_stage"] = 4
+
+    # A method sees the flags that were given, except for those that it sets: one that triples the rounds, and puts
+    # its milestones by them, starts from the preset's. A first call shows which those are.
+    seen = {name: given[name] for name in ("task", "backbone", "weights", "size", "last_stage", *own) if name in given}
+    its_own = method_defaults(_for_method(restored(values | seen)))
+    seen |= {name: value for name, value in given.items() if name not in its_own}
+    values |= _set_apart(method_defaults(_for_method(restored(values | seen))), own_flags)
+    return values if backbone.pretrained else values | {"weights": "none"}
+
+
 def resolve(
     given: dict[str, Any],
     preset: str | None = None,
@@ -250,20 +378,12 @@ def resolve(
     own_flags: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Settings:
     """The papers' defaults for the task, then the preset's, then the method's, then the flags that were given."""
-    task = given.get("task", "reid")
-    values: dict[str, Any] = {} if task == "reid" else CLASSIFICATION | (DIGITS if digits else {})
-    values |= PRESETS[preset, task] if preset else {}
-    values |= {name: given.get(name, keywords.get("default")) for name, keywords in (own_flags or {}).items()}
-    if given.get("backbone") == "vit":  # a ViT is not cut, whatever the preset does to a ResNet
-        values["last_stage"] = 4
-    network = {name: given[name] for name in ("backbone", "weights", "size", "last_stage") if name in given}
-    values |= method_defaults(restored(values | network | {"task": task}))
+    given = _set_apart(given, own_flags or {})
+    values = _defaults(given, preset, digits, method_defaults, own_flags or {})
     if given.get("iters") and given.get("epochs"):
         raise UserError("give --iters or --epochs, not both")
     values |= {"iters": None} if given.get("epochs") else {"epochs": None} if given.get("iters") else {}
     values = asdict(restored(values | given))
-    if "weights" not in given and values["backbone"] in ("tiny", "convnet"):
-        values["weights"] = "none"
     if values["random_style"]:
         if given.get("lambda_div") or given.get("lambda_au"):
             raise UserError("--random-style means that --lambda-div and --lambda-au are 0; drop one or the other")
@@ -286,22 +406,25 @@ def validated(s: Settings) -> Settings:
             f"--batch-size {s.batch_size} must hold two or more identities of --instances {s.instances} images "
             f"each: try {max(s.batch_size // s.instances, 2) * s.instances}"
         )
-    if s.last_stage < 4 and s.backbone == "vit":
-        raise UserError("--last-stage is for convolutional backbones. Drop it with --backbone vit.")
+    for name, used in {"last_stage": s.last_stage < 4, "instance_norm": s.instance_norm}.items():
+        if used and not backbone_of(s.backbone).convolutional:
+            raise UserError(f"{as_flag(name)} is for convolutional backbones. Drop it with --backbone {s.backbone}.")
     if s.task != "reid" and s.camera_norm:
         raise UserError("--camera-norm is for re-ID: a classification set has no cameras. Drop the flag.")
     if s.freeze >= s.last_stage:
         raise UserError(f"--freeze {s.freeze} leaves none of the {s.last_stage} stages to train. Lower it.")
-    if s.instance_norm and s.backbone == "vit":
-        raise UserError("--instance-norm is for convolutional backbones. Drop it with --backbone vit.")
     if s.prototypes and s.task != "reid":
         raise UserError(
             "--prototypes is for re-ID: they stay at their site, so they could not classify. Drop the flag."
         )
     if s.whiten and s.task != "reid":
         raise UserError("--whiten is for re-ID: a classifier compares no distances. Drop the flag.")
+    if s.partition == "label" and s.task == "reid":
+        raise UserError("--partition label is for classification: an identity stays with one client. Use multi.")
+    if s.keep_best and not s.validate:
+        raise UserError("--keep-best chooses by validation scores, never by the target's. Add --validate 0.2.")
     if s.mine and not s.prototypes:
         raise UserError("--mine finds neighbours by their prototypes. Add --prototypes, or --no-mine.")
-    if s.stripes > s.map_rows:
+    if s.stripes > 1 and s.stripes > s.map_rows:
         raise UserError(f"--stripes {s.stripes}: {s.backbone}'s last feature map has {s.map_rows} rows at this --size")
     return s

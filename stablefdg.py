@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,6 +39,20 @@ class _FirstMaps(Exception):
 
 
 class StableFDG(Client):
+    flags: ClassVar[dict[str, dict[str, Any]]] = {
+        "shift": dict(default=StableFDGConfig.shift, help="style sharing and selective shifting"),
+        "explore": dict(default=StableFDGConfig.explore, help="oversampling, exploration and mixing"),
+        "attention": dict(default=True, help="the feature highlighter"),
+        "alpha": dict(default=StableFDGConfig.alpha, min=0, help="the exploration level"),
+        "oversample": dict(default=None, type=int, min=0, max=4096, help="maps appended to a batch; none is its size"),
+        "style_stages": dict(
+            default=StableFDGConfig.style_stages,
+            type=int,
+            choices=(1, 2, 3),
+            nargs="+",
+            help="the stages after which stablefdg, mixstyle and dsu change styles",
+        ),
+    }
     convolutional_only = True
 
     @classmethod

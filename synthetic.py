@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from checkpoint import writing
+from errors import writing
 from layouts import GENERATED
 
 Colour = tuple[int, int, int]

@@ -1,10 +1,13 @@
 import copy
+import os
 
 import pytest
 import torch
 from helpers import QUICK, classes, market
 
 from federated import Server
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report to its makers
 
 
 @pytest.fixture(autouse=True)

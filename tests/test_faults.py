@@ -18,6 +18,7 @@ from processes import Python, posix
 
 import checkpoint
 import federated
+from errors import UserError
 from reid_model import Extractor, load_model
 
 ROUNDS = ["--rounds", 12, "--iters", 1]
@@ -268,3 +269,16 @@ def test_nothing_needs_posix_modules_or_fork(reid, out, capsys, monkeypatch):
         assert "another run is using" in refused(capsys, reid, "--out", out)
     assert main(reid, "--out", out, "--cache-gb", 0, "--workers", 2) == 0
     assert not any("os.fork" in path.read_text(encoding="utf-8") for path in ROOT.glob("*.py"))
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated", "flipped"])
+def test_a_client_state_that_is_damaged_during_the_run_is_never_trained_from(damage, tmp_path):
+    shelf = checkpoint.Shelf(tmp_path)
+    for client in range(4):  # three stay in memory
+        shelf[client] = {"w": torch.ones(10_000)}
+    raw = (path := shelf.files[3]).read_bytes()
+    path.unlink()
+    if damage != "missing":
+        path.write_bytes(raw[:-100] if damage == "truncated" else raw[:20_000] + b"\x01" + raw[20_001:])
+    with pytest.raises(UserError, match=path.name):
+        shelf[3]

@@ -1,5 +1,6 @@
 """run.train(), and the flags that add scores."""
 
+import contextlib
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -70,7 +71,7 @@ def test_train_leaves_the_callers_state_alone(flags, out):
         ({"lr": -1}, "out of range"),
         ({"target": "a"}, "also a source"),
         ({"target": ["t", "a"]}, "also a source"),
-        ({"target": None}, "--sources and --target"),
+        ({"sources": None}, "--sources and --target"),
         ({"method": torch.nn.Linear}, "subclass"),
         ({"method": "dax"}, "Did you mean"),
         ({"check": True}, "no such mode"),
@@ -141,3 +142,23 @@ def test_camera_norm_aligns_each_cameras_statistics_and_is_marked(reid, classifi
     assert result(out)["saw_target_images"] and "saw_target_images" not in result(plain)
     assert evaluated(plain / "model.pt", "t", data, camera_norm=True) == result(out)["targets"]["t"]
     assert "no cameras" in refused(capsys, classification, "--camera-norm", "--out", out / "other")
+
+
+@contextlib.contextmanager
+def float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, lambda: torch.autocast("cpu"), float64, lambda: torch.device("meta")]
+)
+def test_the_callers_torch_modes_neither_reach_a_run_nor_are_lost(mode, flags, plain, out):
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with mode():
+        run.train(**flags, out=out)
+    assert torch.is_deterministic_algorithms_warn_only_enabled() and same_state(weights(out), weights(plain))
