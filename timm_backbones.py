@@ -34,7 +34,7 @@ class _Features(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.as_map:
-            return self.model.forward_intermediates(x, indices=1, norm=True, intermediates_only=True)[0]
+            return self.model.forward_intermediates(x, indices=1, intermediates_only=True)[0]
         return self.model.forward_features(x)
 
 
@@ -247,10 +247,10 @@ def _cut(name: str, model: Any, size: tuple[int, int], kept: int) -> list[Layers
         raise _misfit(name, size, error) from error
     layer_norms = any(isinstance(layer, nn.LayerNorm) for layer in model.modules())
     stages = _token_stages(model, calls, features, kept) or _map_stages(model, calls, x, features, kept)
-    if not stages:
-        return _one_stage(name, model, features)
+    ends_in_norm = len(stages) == 4 and isinstance(calls[-1].layer, nn.LayerNorm)
+    stages = stages or _one_stage(name, model, features)
     # Such a network normalises what goes into a block and never the sum that comes out, which grows to thousands.
-    if layer_norms and not (kept == 4 and isinstance(calls[-1].layer, nn.LayerNorm)):
+    if layer_norms and not ends_in_norm:
         stages[-1]["position_norm"] = _PositionNorm()
     return stages
 

@@ -101,7 +101,7 @@ def _stated_scaling(config: dict[str, Any]) -> tuple[float, ...]:
 def _absorb(projection: State, scaling: tuple[float, ...]) -> None:
     """Make a ViT's patch projection, which expects `scaling`, give the same from ImageNet-normalised pixels."""
     (our_mean, our_std), (mean, std) = torch.tensor([_IMAGENET, scaling]).view(2, 2, 3, 1, 1)
-    projection["bias"] += (projection["weight"] * ((our_mean - mean) / std)).sum((1, 2, 3))
+    projection["bias"] += (projection["weight"].contiguous() * ((our_mean - mean) / std)).sum((1, 2, 3))
     projection["weight"] *= our_std / std
 
 

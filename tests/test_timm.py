@@ -65,8 +65,8 @@ def test_the_stages_compute_timms_features_from_timms_pixels(name, tmp_path, mon
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     expected = model.forward_features((pixels - mean) / std)
     if name == "small_xcit":
-        expected = model.forward_intermediates((pixels - mean) / std, 1, norm=True, intermediates_only=True)[0]
-    elif name == "test_convnext":
+        expected = model.forward_intermediates((pixels - mean) / std, 1, intermediates_only=True)[0]
+    if name in ("test_convnext", "small_xcit"):  # they end in no norm of their own
         expected = F.layer_norm(expected.movedim(1, 3), expected.shape[1:2]).movedim(3, 1)
     elif name == "small_swin":
         expected = expected.movedim(3, 1)
