@@ -34,6 +34,7 @@ import verify
 from checkpoint import RunFolder
 from dacs import DACS, Freezer
 from data import Site
+from deploy._timing import time_indexing, time_queries
 from devices import fast_step, peak_memory_gb, pick_device, precision_of
 from errors import Parser, UserError
 from evaluate import cmc_map
@@ -238,7 +239,7 @@ def time_scoring(s: Settings, repeats: int, name: str, dim: int) -> list[str]:
     return [f"{queries:,} x {gallery:,} x {dim:,}", f"{ours:.2f}", f"{bare:.2f}", f"{ours / bare:.2f}", extra]
 
 
-def alone(job: Callable[..., list[str]], *arguments: Any) -> list[str]:
+def alone(job: Callable[..., Any], *arguments: Any) -> Any:
     """In a new process, so that its peak memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(job, *arguments).result()
@@ -287,7 +288,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0, 1 if --verify found a mismatch, 2 for a mistake."""
     parser, parts = Parser(description=__doc__), ["steps", "turns", "input", "scoring"]
     parser.add_argument("--verify", action="store_true", help="compare steps and scores with float64, and time a step")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="(default: all)")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*parts, "index", "query"], default=parts, help="(default: the first four)"
+    )
     parser.add_argument(
         "--methods",
         nargs="+",
@@ -296,6 +299,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--galleries", nargs="+", choices=GALLERIES, default=["market"], help="(default: market)")
     parser.add_argument("--dim", type=COUNT, default=2048, help="feature length for scoring (default: 2048)")
+    parser.add_argument("--crops", type=COUNT, help="for index (default: 512) and query (100,000 and a million)")
     parser.add_argument("--repeats", type=COUNT, default=5, help="(default: 5)")
     args, rest = parser.parse_known_args(argv)
     flags = run.make_parser().parse_args(rest)
@@ -333,6 +337,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "scoring" in args.only:
             rows = [alone(time_scoring, s, args.repeats, gallery, args.dim) for gallery in args.galleries]
             print(as_markdown([["Scoring", "Seconds", "Product alone", "Ratio", "GB beyond the features"], *rows]))
+        if "index" in args.only:
+            print(alone(time_indexing, settings(args.methods[0]), args.repeats, args.crops or 512))
+        if "query" in args.only:
+            print(alone(time_queries, s, args.repeats, args.dim, [args.crops] if args.crops else [10**5, 10**6]))
     except UserError as error:
         say(f"error: {error}")
         return 2

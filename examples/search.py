@@ -1,6 +1,8 @@
 """Rank a folder of crops against a query image. Prints the distance and the path of each, nearest first.
 
 python examples/search.py runs/demo/model.pt QUERY.jpg runs/demo/data/demo-park/bounding_box_test
+
+It embeds the whole folder each time. deploy/search.py keeps an index instead: see docs/search.md.
 """
 
 import sys

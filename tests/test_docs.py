@@ -8,7 +8,7 @@ from helpers import ROOT
 import run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SOURCES = [*sorted(ROOT.glob("*.py")), *sorted(ROOT.glob("examples/*.py"))]
+SOURCES = [*sorted(ROOT.glob("*.py")), *sorted(ROOT.glob("examples/*.py")), *sorted(ROOT.glob("deploy/*.py"))]
 OF_OTHER_PROGRAMS = {
     *("--force-reinstall", "--index-url", "--query-gpu", "--format", "--maxprocesses", "--dist"),
     *("--master-addr", "--master-port", "--nnodes", "--node-rank", "--nproc-per-node"),

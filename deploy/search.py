@@ -1,0 +1,223 @@
+"""Use a trained model at a new site. Each command has its own --help, and is also a function of this module.
+
+  python -m deploy.search index runs/NAME/model.pt crops --out site
+  python -m deploy.search calibrate site labelled
+  python -m deploy.search query site person.jpg --html matches.html
+  python -m deploy.search export runs/NAME/model.pt --out model.onnx
+  python -m deploy.search predict runs/NAME/model.pt pictures > classes.csv
+
+Matches are leads for a person to check. Images of people, and their features, are personal data.
+"""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deploy import _cameras, _show
+from deploy._calibrate import Calibration, calibrate_on
+from deploy._embed import embed_all, shown
+from deploy._export import write_onnx
+from deploy._index import Index, Match
+from deploy._show import Found
+from deploy._store import save_bytes
+from deploy._update import update
+from devices import pick_device
+from errors import DIVERGED, Parser, UserError, some
+from images import Source, sources_of
+from layouts import read_domain
+from progress import say
+from reid_model import load_model
+from settings import COUNT, Settings
+from tables import as_csv
+
+__all__ = ["Calibration", "Found", "Index", "Match", "calibrate", "export", "index", "main", "predict", "query"]
+_Place = str | os.PathLike[str]
+
+
+def _path(place: _Place) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(place)))
+
+
+def _device(name: str) -> torch.device:
+    return pick_device(Settings(device=name, precision="fp32"))
+
+
+def _opened(index: Index | _Place) -> Index:
+    return index if isinstance(index, Index) else Index(index)
+
+
+def index(
+    model: _Place,
+    folder: _Place,
+    out: _Place,
+    *,
+    skip_bad: bool = False,
+    camera_norm: bool = False,
+    device: str = "auto",
+    method: Any = None,
+) -> Index:
+    """Embed a folder of crops. Run again, it embeds only new and changed files, and forgets deleted ones."""
+    chosen = _device(device)
+    update(_path(out), load_model(_path(model), chosen, method), _path(folder), skip_bad, camera_norm, method)
+    return Index(out, chosen, method)
+
+
+def query(
+    index: Index | _Place,
+    images: Any,
+    *,
+    top: int = 10,
+    together: bool = False,
+    camera: str | None = None,
+    html: _Place | None = None,
+    skip_bad: bool = False,
+) -> list[Found]:
+    """Rank an index's crops for each image, or for several images of one person together."""
+    index, sources = _opened(index), sources_of(images)
+    known, folder = index._about["cameras"], Path(index._about["folder"])
+    if top < 1:
+        raise UserError(f"top must be at least 1, not {top}")
+    if camera and _cameras.spelt(camera) not in known:
+        cure = f"Choose from {some(known, 10)}." if known else "It was made without --camera-norm, so drop the flag."
+        raise UserError(f"--camera {camera} is not one of the index's. {cure}")
+    cameras = [_cameras.spelt(camera) if camera else _cameras.of_image(str(source), folder) for source in sources]
+    good, columns = index._embed(sources, cameras, skip_bad)
+    groups = [slice(None)] if together else [slice(row, row + 1) for row in range(len(good))]
+    matches = index._search([{name: column[group] for name, column in columns.items()} for group in groups], top)
+    results = [Found([sources[i] for i in good[group]], of) for group, of in zip(groups, matches, strict=True)]
+    if html:
+        save_bytes(_output(html, ".html", ".htm"), _show.as_page(index, results).encode())
+    return results
+
+
+def calibrate(
+    index: Index | _Place,
+    data: _Place,
+    *,
+    false_accepts: float = 0.01,
+    name_pattern: str | None = None,
+    skip_bad: bool = False,
+) -> Calibration:
+    """Set an index's threshold, from labelled images of its site in any layout of docs/data.md."""
+    if not 0 < false_accepts < 1:
+        raise UserError(f"--false-accepts is a fraction between 0 and 1, such as 0.01 for 1%, not {false_accepts:g}")
+    index, domain = _opened(index), read_domain(str(data), Path(), "reid", pattern=name_pattern)
+    return calibrate_on(index, domain, false_accepts, skip_bad)
+
+
+def export(model: _Place, out: _Place, *, method: Any = None) -> float:
+    """Write a model as ONNX, once it is checked against torch. Returns their largest relative difference."""
+    return write_onnx(load_model(_path(model), method=method), _output(out, ".onnx"))
+
+
+def _output(place: _Place, *endings: str) -> Path:
+    """So that a slip, such as `--html a.jpg b.jpg`, overwrites no image or model."""
+    path = _path(place)
+    if path.exists() and path.suffix.lower() not in endings:
+        raise UserError(f"{path} exists, and would be overwritten. Name a file that ends in {endings[0]}.")
+    return path
+
+
+@torch.no_grad()
+def predict(
+    model: _Place, images: Any, *, skip_bad: bool = False, device: str = "auto", method: Any = None
+) -> list[tuple[Source, dict[str, float]]]:
+    """Give each image the probabilities of a classification model's classes."""
+    chosen = _device(device)
+    trained, sources = load_model(_path(model), chosen, method), sources_of(images)
+    if trained.classifier is None:
+        raise UserError(f"{model} is a re-ID model, which has no classes. Use `index` and `query` instead.")
+    good, columns = embed_all(trained, sources, skip_bad)
+    probabilities = trained.classifier(torch.from_numpy(columns["features"]).to(chosen)).softmax(1)
+    if not probabilities.isfinite().all():
+        raise UserError(DIVERGED)
+    rows = zip(good, probabilities.tolist(), strict=True)
+    return [(sources[i], dict(zip(trained.classes, row, strict=True))) for i, row in rows]
+
+
+def _make_parser() -> Parser:
+    parser = Parser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(function: Any, **operands: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            function.__name__, help=function.__doc__.partition(".")[0], description=function.__doc__
+        )
+        for name, help in operands.items():
+            sub.add_argument(name, metavar=name.upper(), help=help, nargs="+" if name == "images" else None)
+        sub.add_argument("--method", help="the method's file, if the model's network is its own")
+        if function is not export:
+            sub.add_argument("--skip-bad", action="store_true", help="go on without the images that cannot be read")
+            sub.add_argument(
+                "--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a GPU if there is one)"
+            )
+        return sub
+
+    model, made, images = "a run's model.pt", "the folder that `index` wrote", "files, or folders of them"
+    sub = command(index, model=model, folder="the crops, at any depth")
+    sub.add_argument("--out", required=True, metavar="INDEX", help="a folder for the index")
+    sub.add_argument("--camera-norm", action="store_true", help="standardise the features of each camera's folder")
+    sub = command(query, index=made, images=images)
+    sub.add_argument("--top", type=COUNT, default=10, metavar="K", help="matches for each query (default: 10)")
+    sub.add_argument("--together", action="store_true", help="the images are of one person, and make one query")
+    sub.add_argument("--camera", help="the images' camera, for --camera-norm (default: from their folders or names)")
+    sub.add_argument("--csv", action="store_true", help="print CSV")
+    sub.add_argument("--html", metavar="PAGE", help="also write a page with the pictures in it")
+    sub = command(calibrate, index=made, data="a folder or a CSV list")
+    sub.add_argument("--false-accepts", type=float, default=0.01, metavar="RATE", help="a fraction (default: 0.01)")
+    sub.add_argument("--name-pattern", metavar="PATTERN", help="where a path has its labels, as in docs/data.md")
+    sub = command(export, model=model)
+    sub.add_argument("--out", required=True, metavar="FILE", help="such as model.onnx")
+    command(predict, model=model, images=images)
+    return parser
+
+
+def _run(command: str, options: dict[str, Any]) -> str:
+    """What the command prints. Notes go to stderr."""
+    if command == "index":
+        index(**options)
+        return ""
+    if command == "export":
+        return f"wrote {options['out']}, whose results differ from torch's by {export(**options):.0e} at most\n"
+    if command == "predict":
+        predictions = predict(**options)
+        rows = [["path", "class", "probability", *(f"p({shown(name)})" for name in predictions[0][1])]]
+        for path, of in predictions:
+            best = max(of, key=of.__getitem__)
+            rows.append([shown(str(path)), shown(best), *(f"{p:.6f}" for p in (of[best], *of.values()))])
+        return as_csv(rows)
+    opened = Index(options.pop("index"), _device(options.pop("device")), options.pop("method"))
+    if command == "calibrate":
+        return f"{calibrate(opened, **options)}\n{_show.about_threshold(opened)}\n"
+    form = _show.as_table if options.pop("csv") else _show.as_text
+    results = query(opened, **options)
+    say(_show.about_threshold(opened))
+    return form(results)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 2 a mistake that the message cures, 130 stopped."""
+    options = vars(_make_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        print(_run(options.pop("command"), options), end="", flush=True)
+    except UserError as error:
+        say(f"error: {shown(str(error))}")
+        return 2
+    except KeyboardInterrupt:
+        say("stopped. An `index` command that is repeated goes on from here.")
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
