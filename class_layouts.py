@@ -97,7 +97,7 @@ def class_folders(root: Folder) -> Domain:
     if a_split(root):
         train = read_classes(domain, root.folder("train", "training", "full"))
         test = read_classes(domain, root.folder("test", "testing"))
-        domain.layout += ", tested on test/" if test else ", tested on all splits"
+        domain.layout += ", tested on test/" if test else ", tested on all splits as a target"
         domain.validation = read_classes(domain, root.folder(*_VALIDATION))
         test = test or train + domain.validation
         domain.splits = {"train": train, "test": test}

@@ -51,7 +51,7 @@ class Domain:
         used |= {os.path.abspath(problem.rpartition(" (")[0]) for problem in self.misnamed}
         left_out = Counter[str]()
         for top in folders or [Folder(self.root.parent)]:
-            images = [((name,), os.path.join(top.path, name)) for name in top.images]
+            images: list[tuple[tuple[str, ...], str]] = [((name,), str(top.path / name)) for name in top.images]
             for child in top.folders:
                 start = os.path.join(os.path.abspath(child.path), "")
                 with contextlib.suppress(UserError):  # a folder that is not read need not be readable

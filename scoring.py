@@ -4,15 +4,19 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean, stdev
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from data import Loader
-from domain import Domain, Sample
+from domain import Domain, Sample, _random_halves
 from errors import DIVERGED, UserError, some
 from evaluate import Distances, accuracy, cmc_map_from, euclidean, k_reciprocal, standardise_by_camera
 from reid_model import TrainedModel
+
+_Positions = tuple[list[int], list[int]]  # of the queries and of the gallery, among a target's samples
 
 
 def split_for_validation(domain: Domain) -> None:
@@ -27,6 +31,8 @@ def own_test_split(source: Domain) -> Domain | None:
     trained = {sample.path for sample in source.splits["train"]}
     splits = {name: [sample for sample in of if sample.path not in trained] for name, of in source.splits.items()}
     if all(samples for name, samples in splits.items() if name != "train"):
+        if any(len(splits[name]) < len(source.splits[name]) for name in splits if name != "train"):
+            source.notes.append("--score-sources scores only those of its test images that it does not train on")
         return replace(source, splits=splits)
     source.notes.append("it has no test split of its own, so --score-sources leaves it out")
     return None
@@ -43,6 +49,7 @@ class Target:
         any_camera: bool,
         camera_norm: bool = False,
         rerank: bool = False,
+        random_splits: int = 0,
     ) -> None:
         self.domain, self.any_camera, self.camera_norm, self.rerank = domain, any_camera, camera_norm, rerank
         self.pixels: dict[str, str] = {}  # each file's checksum
@@ -57,6 +64,17 @@ class Target:
             }
         if domain.unreadable or any_camera:
             self.check(names, classes)
+        self.samples = [sample for split in self.splits for sample in split.samples]  # the queries come first
+        self.halves = _random_halves(domain, random_splits) if random_splits else []
+        if random_splits and not self.halves:
+            domain.notes.append("it has a test split of its own, so --splits has no effect on it")
+        if not all(map(self._has_a_match, self.halves)):
+            raise UserError(f"too few people of {domain.name} are in two cameras for it to be halved. Drop --splits.")
+
+    def _has_a_match(self, half: _Positions) -> bool:
+        queries, gallery = ({(self.samples[i].label, self.camera(self.samples[i])) for i in side} for side in half)
+        cameras = Counter(label for label, _ in gallery)
+        return any(cameras[label] > ((label, camera) in gallery) for label, camera in queries)
 
     def check(self, names: Sequence[str], classes: Sequence[str]) -> None:
         domain = self.domain
@@ -85,7 +103,7 @@ class Target:
             elif cameras:
                 cure = "Check that a person has the same identity in every camera."
             else:
-                cure = "It does not say its cameras: put them in a CSV list or in the images' names (docs/data.md)."
+                cure = "It does not say its cameras: give them by --name-pattern or in a CSV list (docs/data.md)."
             raise UserError(f"no query of {domain.name} has a match in another camera. {cure}")
 
     def camera(self, sample: Sample) -> str:
@@ -94,32 +112,51 @@ class Target:
 
     def score(self, model: TrainedModel) -> dict[str, Any]:
         """In percent."""
-        labels = [[sample.label for sample in split.samples] for split in self.splits]
         if self.domain.task != "reid":
-            overall, per_class = accuracy(model.classify(self.splits[0].images), labels[0])
+            labels = [sample.label for sample in self.samples]
+            overall, per_class = accuracy(model.classify(self.splits[0].images), labels)
             return {"accuracy": 100 * overall, "per_class": {name: 100 * part for name, part in per_class.items()}}
-        cameras = [[self.camera(sample) for sample in split.samples] for split in self.splits]
-        found = cmc_map_from(self._distances(model), labels[0], labels[1], cameras[0], cameras[1])
-        ranks = {f"rank{k}": 100 * float(found.cmc[k - 1]) for k in (1, 5, 10)}
-        score = {"mAP": 100 * found.mAP, **ranks, "mINP": 100 * found.mINP, "skipped_queries": found.skipped}
+        features = [model.embed(split.images) for split in self.splits]
+        # With room for the distances. A cosine model divides a feature by its length, and gets 0 if that overflows.
+        squares = 16 * torch.cat([torch.linalg.vector_norm(part, dim=1) for part in features]).square()
+        if not squares.isfinite().all() or (model.spec.cosine and not squares.all()):
+            raise UserError(DIVERGED)
+        if self.halves:
+            joined = torch.cat(features)
+            score = _averaged([self._ranked(model, [joined[side] for side in half], half) for half in self.halves])
+        else:
+            everything, queries = list(range(len(self.samples))), len(features[0])
+            score = self._ranked(model, features, (everything[:queries], everything[queries:]))
         if self.camera_norm or self.rerank:
             score["saw_target_images"] = True
         if self.rerank:
             score["reranked"] = True
         return score
 
-    def _distances(self, model: TrainedModel) -> Distances:
+    def _ranked(self, model: TrainedModel, features: list[Tensor], positions: _Positions) -> dict[str, Any]:
+        labels = [[self.samples[i].label for i in side] for side in positions]
+        cameras = [[self.camera(self.samples[i]) for i in side] for side in positions]
+        found = cmc_map_from(self._distances(model, features, positions), labels[0], labels[1], cameras[0], cameras[1])
+        ranks = {f"rank{k}": 100 * float(found.cmc[k - 1]) for k in (1, 5, 10)}
+        return {"mAP": 100 * found.mAP, **ranks, "mINP": 100 * found.mINP, "skipped_queries": found.skipped}
+
+    def _distances(self, model: TrainedModel, features: list[Tensor], positions: _Positions) -> Distances:
         """They are made without the identities."""
-        query, gallery = (model.embed(split.images) for split in self.splits)
-        # With room for the distances. A cosine model divides a feature by its length, and gets 0 if that overflows.
-        squares = 16 * torch.cat([torch.linalg.vector_norm(part, dim=1) for part in (query, gallery)]).square()
-        if not squares.isfinite().all() or (model.spec.cosine and not squares.all()):
-            raise UserError(DIVERGED)
+        query, gallery = features
         if self.camera_norm:
-            recorded = [sample.camera for split in self.splits for sample in split.samples]
-            features = standardise_by_camera(torch.cat([query, gallery]), recorded)
-            query, gallery = model.spec.scaled(features).split([len(query), len(gallery)])
+            recorded = [self.samples[i].camera for side in positions for i in side]
+            standardised = standardise_by_camera(torch.cat([query, gallery]), recorded)
+            query, gallery = model.spec.scaled(standardised).split([len(query), len(gallery)])
         return k_reciprocal(query, gallery) if self.rerank else euclidean(query, gallery)
+
+
+def _averaged(scores: list[dict[str, Any]]) -> dict[str, Any]:
+    """The random splits' mean, their sample standard deviation, and each one's own scores."""
+    values = {name: [score[name] for score in scores] for name in scores[0]}
+    skipped = sum(values.pop("skipped_queries"))
+    spread = {name: stdev(each) for name, each in values.items() if len(each) > 1}
+    means = {name: fmean(each) for name, each in values.items()}
+    return means | {"skipped_queries": skipped, "std": spread, "splits": scores}
 
 
 def describe(score: dict[str, Any]) -> str:
@@ -131,4 +168,10 @@ def describe(score: dict[str, Any]) -> str:
     if score.get("saw_target_images"):
         how = "re-ranked" if score.get("reranked") else "standardised per camera"
         skipped += f"  ({how}, so it has seen the target's unlabelled images)"
-    return "mAP {mAP:.1f}  rank-1 {rank1:.1f}  rank-5 {rank5:.1f}  rank-10 {rank10:.1f}".format(**score) + skipped
+    shown = {name: f"{score[name]:.1f}" for name in ("mAP", "rank1", "rank5", "rank10")}
+    if score.get("std"):
+        shown = {name: f"{mean} +- {score['std'][name]:.1f}" for name, mean in shown.items()}
+        skipped = f"  (mean and standard deviation over {len(score['splits'])} random splits){skipped}"
+    elif "splits" in score:
+        skipped = f"  (one random split){skipped}"
+    return "mAP {mAP}  rank-1 {rank1}  rank-5 {rank5}  rank-10 {rank10}".format(**shown) + skipped

@@ -1,0 +1,59 @@
+"""Random splits of the small test sets, a source's test images in training, and the flags that ask for them."""
+
+from pathlib import Path
+from statistics import fmean, stdev
+
+import pytest
+import torch
+from helpers import classes, picture
+
+from data import Loader
+from errors import UserError
+from layouts import read_domain
+from reid_model import Extractor, Spec, TrainedModel
+from scoring import Target, describe, own_test_split
+from settings import Settings
+
+
+def target_of(root, **options):
+    return Target(read_domain(str(root), Path()), Loader(Settings(), (16, 16)), [], False, **options)
+
+
+def small_set(root, form="cam_{c}/{p:03}_45.bmp", cameras="ab"):
+    for p in range(1, 13):
+        for c in cameras:
+            picture(root / form.format(p=p, c=c), [p, ord(c)])
+    return root
+
+
+@pytest.mark.parametrize(("form", "cameras"), [("cam_{c}/{p:03}_45.bmp", "ab"), ("Persons/{p:04}00{c}.jpg", "123")])
+def test_random_splits_are_embedded_once_and_ranked_one_by_one(form, cameras, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    target = target_of(small_set(tmp_path, form, cameras), random_splits=6)
+    model, calls = TrainedModel(Extractor(Spec("tiny", (16, 16)))), []
+    features = torch.cat([model.embed(split.images) for split in target.splits]).double()
+    expected = []
+    for queries, gallery in target.halves:  # with one match a query, its average precision is 1 / rank
+        order = torch.cdist(features[queries], features[gallery]).argsort(1).tolist()
+        ranked = [[target.samples[gallery[j]].label for j in row] for row in order]
+        ranks = [row.index(target.samples[i].label) + 1 for i, row in zip(queries, ranked, strict=True)]
+        expected.append(100 * fmean(1 / rank for rank in ranks))
+    embed = model.embed
+    monkeypatch.setattr(model, "embed", lambda images: calls.append(1) or embed(images))
+    score = target.score(model)
+    assert [each["mAP"] for each in score["splits"]] == pytest.approx(expected) and len(calls) == 2
+    assert (score["mAP"], score["std"]["mAP"]) == pytest.approx((fmean(expected), stdev(expected)))
+    assert f"{fmean(expected):.1f} +- {stdev(expected):.1f}" in describe(score) and stdev(expected) > 0
+
+
+def test_a_half_with_no_match_is_refused_before_training(tmp_path):
+    small_set(tmp_path, "{p:04}/cam1_{c}.jpg"), picture(tmp_path / "0001/cam2_a.jpg")
+    with pytest.raises(UserError, match="Drop --splits"):
+        target_of(tmp_path, random_splits=10)
+
+
+def test_a_source_with_train_and_val_is_scored_on_val_alone(tmp_path):
+    classes(tmp_path / "train", count=4), classes(tmp_path / "val", count=1)
+    source = read_domain(str(tmp_path), Path())
+    assert own_test_split(source).splits["test"] == source.validation and len(source.validation) == 3
+    assert "does not train on" in source.notes[0]
