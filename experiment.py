@@ -19,12 +19,12 @@ from devices import peak_memory_gb, precision_of
 from domain import Domain
 from errors import UserError, some
 from federated import Federation, Link, Server, State
-from layouts import read_domain
+from layouts import _pattern_of, read_domain
 from networks import _network_name, is_own, late_keys, layers_of, load_server_state, scored_part
 from networks import new_client as new_client
 from networks import server_model as server_model
 from networks import starting_extractor as starting_extractor
-from plan import Loaded, Plan, check_names
+from plan import Loaded, Plan, _note_idle_patterns, check_names
 from plan import check_data as check_data
 from plan import load_and_show as load_and_show
 from progress import Progress, say
@@ -345,7 +345,7 @@ def evaluate_saved(
     if s.camera_norm and model.spec.task != "reid":
         raise UserError("--camera-norm is for re-ID: a classification set has no cameras. Drop the flag.")
     for name, where in zip((s.target or place, *s.more_targets), (place, *more_places), strict=True):
-        domain = read_domain(where, Path(s.data_dir), model.spec.task, s.cuhk03)
+        domain = read_domain(where, Path(s.data_dir), model.spec.task, s.cuhk03, _pattern_of(name, s.name_pattern))
         if domain.task != model.spec.task:
             raise UserError(
                 f"{path} is a model for {model.spec.task}, but {where} is for {domain.task}. Choose another --target."
@@ -353,10 +353,11 @@ def evaluate_saved(
         domain.name = name
         check_names(domain, s.skip_bad)
         domains.append(domain)
+    _note_idle_patterns(s.name_pattern, [domain.name for domain in domains])
     for domain in domains:
         loader = Loader(s, model.spec.size)
         loader.centre_crop = model.spec.centre_crop
-        target = Target(domain, loader, model.classes, s.any_camera, s.camera_norm)
+        target = Target(domain, loader, model.classes, s.any_camera, s.camera_norm, random_splits=s.splits)
         say(f"scored on {domain}")
         scores[domain.name] = target.score(model)
         after = "" if model.round is None else f" (round {model.round})"

@@ -30,7 +30,7 @@ from data import Loader, sources_of_clients
 from domain import Domain, Sample
 from errors import Parser, UserError
 from images import Images
-from layouts import read_domain
+from layouts import _pattern_of, read_domain
 from progress import say
 from reid_model import TrainedModel, load_model
 from scoring import Target, split_for_validation
@@ -76,7 +76,8 @@ class Run:
                 if not (self.data_dir or root.exists()):
                     raise UserError(f"{about['name']} is no longer at {root}. Say where the data is with --data-dir.")
             moved = self.data_dir and not root.is_relative_to(self.folder.absolute())
-            domain = read_domain(about["name"] if moved else str(root), Path(self.data_dir or "."), s.task, s.cuhk03)
+            where, pattern = about["name"] if moved else str(root), _pattern_of(about["name"], s.name_pattern)
+            domain = read_domain(where, Path(self.data_dir or "."), s.task, s.cuhk03, pattern)
             domain.name = about["name"]
             domains.append(domain)
         if s.holdout and s.task == "reid" and not domains[-1].splits["query"]:

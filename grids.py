@@ -195,6 +195,23 @@ GRIDS |= {
 }
 
 
+class _Protocol(NamedTuple):
+    grid: Grid
+    flags: str = ""  # for every row, and so also for the rows that --methods gives
+
+
+# Generalizable re-ID, as BAU (Cho et al., NeurIPS 2024) and META (Xu et al., ECCV 2022) test it. They pool their
+# sources, as `joint` does. No published figures stand beside these rows.
+_ROWS = [Row(method, f"--method {method}") for method in ("joint", "fedpav", "dacs", "fedstyle2")]
+_SMALL_SETS = [column("M C2 C3 CS", target) for target in ("prid", "grid", "viper", "ilids")]
+_LARGE_SETS = [column("M MS CS", "C3"), column("M CS C3", "MS"), column("MS CS C3", "M")]
+_PROTOCOLS = {
+    "reid-protocol-1": _Protocol(Grid(_SMALL_SETS, _ROWS), "--with-test --splits 10"),
+    "reid-protocol-2": _Protocol(Grid(_LARGE_SETS, _ROWS)),
+    "reid-protocol-3": _Protocol(Grid(_LARGE_SETS, _ROWS), "--with-test"),
+}
+
+
 def published_rows(name: str) -> list[Row]:
     """Those of a grid and of its twin, which have the same columns."""
     plain = name.removesuffix("-authors")

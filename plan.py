@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ from backbones import backbone_of
 from baselines import SCAFFOLD, MixStyle
 from checkpoint import RunFolder, _saved_flags
 from data import Loader, Site, partition, sources_of_clients, table_of
-from domain import Domain, Sample, natural
+from domain import Domain, Sample, _random_halves, _train_on_test, natural
 from errors import UserError, some
 from federated import Client, Link
 from files import plain
-from layouts import read_domains
+from layouts import _pattern_of, read_domains
 from methods import METHODS, find_method, method_checksum, name_of, own_flags
 from progress import say
 from ranks import check_agreement, ranks_of_clients, sources_of_rank, together
@@ -117,7 +117,8 @@ def check_names(domain: Domain, skip_bad: bool) -> None:
     if domain.misnamed and not skip_bad:
         raise UserError(
             f"{domain.name} has {len(domain.misnamed):,} images with no label: {some(domain.misnamed, 3)}. "
-            "Rename or move them, or pass --skip-bad to go on without them. --check lists them all."
+            "Rename or move them, give a --name-pattern that fits them, or pass --skip-bad to go on without them. "
+            "--check lists them all."
         )
 
 
@@ -153,6 +154,7 @@ def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks:
     others = {name for known in METHODS.values() for name in known.flags} - its_flags
     alone = s.per_round == 1 or not method.federated
     has_cuhk03 = any(domain.layout.startswith("CUHK03") for domain in domains)
+    halved = any(_random_halves(domain, 1) for domain in domains if domain.name not in s.sources)
     pad = round(10 * s.size[0] / 256) if s.pad is None else s.pad
     rules = [  # (whether it holds, in words, the flags)
         (True, f"on --method {s.method}", " ".join([*others, *method.parts(_for_method(s))])),
@@ -175,6 +177,7 @@ def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks:
         (s.eval_every > s.rounds, f"in {s.rounds} rounds", "eval_every"),
         (not (s.scored_on or s.score_sources or s.validate), "in a run that is not scored", "eval_every"),
         (not (s.scored_on or s.score_sources), "in a run that is not scored", "camera_norm"),
+        (not halved, "without a re-ID target that lacks a split of its own", "splits"),
         (ranks == 1, "without torchrun", "rank_timeout"),
         (s.device == "cpu" or not torch.cuda.is_available(), "off CUDA", "deterministic"),
     ]
@@ -185,6 +188,15 @@ def _note_idle(given: Mapping[str, Any], idle: Mapping[str, str], caveat: str = 
     for name in given:
         if name in idle:
             say(f"note: {as_flag(name)} has no effect {idle[name]}{caveat}")
+
+
+def _note_idle_patterns(patterns: Sequence[str], names: Sequence[str]) -> None:
+    """Only a note, since a sweep gives the same patterns to runs on different domains."""
+    for pattern in patterns:
+        if not any(_pattern_of(name, [pattern]) for name in names):
+            say(
+                f"note: --name-pattern {pattern} has no effect, since the domains here are {some(dict.fromkeys(names))}"
+            )
 
 
 def check_storable(s: Settings) -> None:
@@ -213,13 +225,14 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
         scored = [given["holdout"]] if given.get("holdout") else [given.get("target"), *given.get("more_targets", ())]
         wanted = [names[i] for i in mine] + [each for each in scored if each and link.rank == 0]
         data_dir = Path(given.get("data_dir", Settings.data_dir))
-        domains = read_domains(
-            [str(places.get(n, n)) for n in wanted], data_dir, given.get("task"), given.get("cuhk03")
-        )
+        where, patterns = [str(places.get(n, n)) for n in wanted], given.get("name_pattern", ())
+        domains = read_domains(where, data_dir, given.get("task"), given.get("cuhk03"), patterns)
         for domain, wanted_name in zip(domains, wanted, strict=True):
             domain.name = wanted_name
         sources, targets = domains[: len(mine)], domains[len(mine) :]
         target = targets[0] if targets else None
+        for source in sources if given.get("with_test") else ():
+            _train_on_test(source)
         for each in (target, *targets[1:]):
             check_distinct(sources, each)
         if untrainable := [domain.name for domain in sources if not domain.splits["train"] and not domain.misnamed]:
@@ -236,6 +249,7 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
     if link.rank == 0:
         caveat = "" if name in METHODS else ", unless the method's own code reads it"
         _note_idle(given, _idle_flags(method, s, domains, link.size), caveat)
+        _note_idle_patterns(s.name_pattern, [*names, *wanted])
         if not s.scored_on:
             say("note: there is no --target, so this run will not be scored at an unseen domain")
     classes = match_classes(sources, target, link) if s.task != "reid" else []
@@ -291,7 +305,10 @@ def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
     splits = {i: loader.load(domain, "train") for i, domain in plan.sources.items()}
     if emptied := [plan.sources[i].name for i, split in splits.items() if not split.samples]:
         raise UserError(f"{some(emptied)} has no usable training images. --check lists the problems.")
-    targets = [Target(domain, loader, plan.classes, s.any_camera, s.camera_norm) for domain in plan.targets]
+    targets = [
+        Target(domain, loader, plan.classes, s.any_camera, s.camera_norm, random_splits=s.splits)
+        for domain in plan.targets
+    ]
     source_tests = [Target(domain, loader, plan.classes, s.any_camera, s.camera_norm) for domain in tests if domain]
     checksums = {f"source {i + 1}": split.checksum() for i, split in splits.items()}
     for number, each in enumerate(targets, 1):
@@ -338,8 +355,9 @@ def check_data(plan: Plan) -> None:
     for domain in plan.domains:
         for split in domain.splits:
             loader.load(domain, split)
-        print(domain, *(f"  bad: {problem}" for problem in domain.misnamed + domain.unreadable), sep="\n", flush=True)
-        problems += len(domain.misnamed + domain.unreadable)
+        bad = [f"bad: {problem}" for problem in domain.misnamed + domain.unreadable]
+        print(domain, *domain.examples(), *bad, sep="\n  ", flush=True)
+        problems += len(bad)
     if problems and not s.skip_bad:
         raise UserError(
             f"{problems:,} bad images, listed above. Replace them, or pass --skip-bad to go on without them."
@@ -350,5 +368,6 @@ def check_data(plan: Plan) -> None:
             counts = zip(plan.classes, np.bincount(site.labels, minlength=len(plan.classes)), strict=True)
             print(f"client {site.name}:", ", ".join(f"{name} {count:,}" for name, count in counts))
     for target in () if plan.sources else plan.targets:
-        Target(target, loader, [sample.label for sample in target.splits.get("test", ())], s.any_camera)
+        classes = [sample.label for sample in target.splits.get("test", ())]
+        Target(target, loader, classes, s.any_camera, random_splits=s.splits)
     print("the data is usable")

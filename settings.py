@@ -74,7 +74,7 @@ def _beside(method: type[Client], name: str, group: str = "") -> Any:
 @dataclass(frozen=True)
 class Settings:
     # fmt: off
-    sources: tuple[str, ...] = flag("data", (), "domains to train on: M, MS, C2, C3, a folder under --data-dir, or a path", nargs="+", metavar="NAME")
+    sources: tuple[str, ...] = flag("data", (), "domains to train on: M, MS, C2, C3, CS, a folder under --data-dir, or a path", nargs="+", metavar="NAME")
     target: str | None = flag("data", None, "the unseen domain to score on, or several; without one the run is not scored", metavar="NAME", nargs="+", action=Targets)
     holdout: str | None = flag("data", None, "leave this source out and score on it; the target is never opened", metavar="SOURCE")
     data_dir: str = flag("data", "data", "where data sets are looked for", metavar="DIR")
@@ -168,6 +168,9 @@ class Settings:
     whiten: bool = flag("ingredients", Spec.whiten, "for re-ID, distances count less what varies within an identity at the sources; training is unchanged")
     validate: float = flag("scoring", 0.0, "hold back this part of each source, or its own validation split, and score it at its site", type=number(float, 0, 0.9), metavar="PART")
     keep_best: bool = flag("scoring", False, "report the round with the best mean validation score; needs --validate")
+    name_pattern: tuple[str, ...] = flag("data", (), 'where the labels stand in a path, as in "{camera}/{identity}_*"; NAME=PATTERN is for one domain', nargs="+", action="extend", metavar="PATTERN", shown="from the layout")
+    with_test: bool = flag("data", False, "train on each source's test images too")
+    splits: int = flag("scoring", 0, "score a re-ID target that has no split of its own, such as VIPeR, on N random halves", type=number(int, 0, 1000), metavar="N", shown="on all of it")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -189,6 +192,7 @@ METHOD_GROUPS = ("dacs", "stablefdg", "fedprox", "moon")  # their flags matter t
 # What may differ when a run is resumed. The data is compared by its contents, so its names and place are free too.
 FREE = {name for name, group in GROUP_OF.items() if group == "machine"} | {"sources", "target", "data_dir", "skip_bad"}
 FREE |= {"more_targets", "eval_every", "score_sources", "camera_norm"}
+FREE |= {"name_pattern", "splits"}
 # A method's own flag may have the name of a newer built-in one, unless every client reads that. Both then exist, and
 # the method's is stored with an underscore after its name.
 _NEWER = set(list(GROUP_OF)[list(GROUP_OF).index("deterministic") + 1 :]) - {
@@ -266,7 +270,7 @@ def add_own_flags(parser: argparse.ArgumentParser, flags: Mapping[str, Mapping[s
 _SHORT_HELP = """\
 usage: {prog} --sources NAME [NAME ...] --target NAME [options]
 
-  --sources NAME ...  domains to train on: M, MS, C2, C3, a folder or a path
+  --sources NAME ...  domains to train on: M, MS, C2, C3, CS, a folder or a path
   --target NAME ...   unseen domains to score on
   --data-dir DIR      where the data is (default: data)
   --method NAME       dacs (default), stablefdg, fedstyle2, fedavg, FILE.py, ...

@@ -26,7 +26,7 @@ import torch
 import run
 from checkpoint import RunFolder, atomic
 from errors import Parser, UserError
-from grids import GRIDS, Column, Grid, Row, published_rows
+from grids import _PROTOCOLS, GRIDS, Column, Grid, Row, published_rows
 from methods import method_checksum
 from progress import say
 from settings import COUNT, GROUP_OF, WHOLE, Settings
@@ -35,13 +35,18 @@ from tables import METRICS as METRICS
 
 ARITHMETIC = ("precision", "compile", "deterministic")  # the machine's flags that separate runs
 MORE_SCORES = ("more_targets", "eval_every", "score_sources")  # these add to a result, and change none
-READING = ("data_dir", "task", "cuhk03", "skip_bad", "size", "centre_crop")  # what a domain's checksum depends on
+# What a domain's checksum depends on
+READING = ("data_dir", "task", "cuhk03", "skip_bad", "size", "centre_crop", "name_pattern", "with_test")
 OURS = ("--sources", "--target", "--holdout", "--seed", "--out", "--method", "--resume", "--check", "--evaluate")
 
 
 def make_parser() -> Parser:
     parser = Parser(description=__doc__)
-    parser.add_argument("--grid", choices=GRIDS, help="a table of the papers; the next four flags replace parts of it")
+    parser.add_argument(
+        "--grid",
+        choices=[*GRIDS, *_PROTOCOLS],
+        help="a table of the papers, or a protocol of later ones; the next four flags replace parts of it",
+    )
     parser.add_argument("--methods", nargs="+", metavar="METHOD", help="the rows: methods, with any flags in quotes")
     parser.add_argument("--sources", nargs="+", metavar="NAME", help="each column trains on these, less its target")
     scored = parser.add_mutually_exclusive_group()
@@ -57,9 +62,9 @@ def make_parser() -> Parser:
 
 def make_grid(args: argparse.Namespace, small: bool) -> tuple[Grid, dict[tuple[Row, Column], str]]:
     """The grid, and the published figures of those cells that the paper has too."""
-    paper = GRIDS.get(args.grid, Grid([], []))
+    paper = _PROTOCOLS[args.grid].grid if args.grid in _PROTOCOLS else GRIDS.get(args.grid, Grid([], []))
     rows, columns, targets = paper.rows, paper.columns, args.targets or args.holdouts
-    with_figures = published_rows(args.grid) if args.grid else []
+    with_figures = published_rows(args.grid) if args.grid in GRIDS else []
     if args.methods:
         known = {row.flags: row for row in with_figures if row.source is None}
         rows = [known.get(f"--method {text}", Row(text, f"--method {text}")) for text in dict.fromkeys(args.methods)]
@@ -298,6 +303,8 @@ def check_same_data(used: Iterable[tuple[Path, Result, str]]) -> None:
 
 def sweep(args: argparse.Namespace, common: list[str]) -> int:
     grid, published = make_grid(args, "--small" in common or "--medium" in common)
+    if args.grid in _PROTOCOLS:
+        common = [*_PROTOCOLS[args.grid].flags.split(), *common]
     seeds, shares = list(dict.fromkeys(args.seeds)), common_flags(grid.rows, common)
     cells = {  # a whole table at one seed comes first
         (row, column, seed): read_flags(cell_flags(row, column, seed, shares[row], bool(args.holdouts)))

@@ -56,11 +56,12 @@ CHANGES = dict(  # for each flag that may decide a model or its scores, a value 
     input_norm=True, stripes=2, cosine=True, flip_test=True, last_stage=3, optimizer="adamw", schedule="cosine",
     warmup=1, label_smoothing=0.5, weighting="equal", dirichlet_cap=True, centre_crop=True, eval_every=1,
     camera_norm=True, prototypes=True, mine=True, gem=3.0, freeze=1, instance_norm=True, neck=False, whiten=True,
-    validate=0.5, keep_best=True, deterministic=True, rank_timeout=9.0,
+    validate=0.5, keep_best=True, deterministic=True, rank_timeout=9.0, with_test=True, splits=3,
 )  # fmt: skip
 # These say what a run is made of, where it goes, or how fast; other tests show each at work.
 ELSEWHERE = {"sources", "target", "more_targets", "holdout", "data_dir", "task", "skip_bad", "method", "weights", "out"}
 ELSEWHERE |= {"epochs", "score_sources", "device", "precision", "compile", "threads", "workers", "cache_gb"}
+ELSEWHERE |= {"name_pattern"}
 
 
 def test_every_flag_is_tried():

@@ -5,8 +5,10 @@ from statistics import fmean, stdev
 
 import pytest
 import torch
-from helpers import classes, picture
+from helpers import classes, main, market, people, picture, refused, result
 
+import figures
+import sweep
 from data import Loader
 from errors import UserError
 from layouts import read_domain
@@ -57,3 +59,46 @@ def test_a_source_with_train_and_val_is_scored_on_val_alone(tmp_path):
     source = read_domain(str(tmp_path), Path())
     assert own_test_split(source).splits["test"] == source.validation and len(source.validation) == 3
     assert "does not train on" in source.notes[0]
+
+
+def test_patterns_and_splits_through_a_runs_life(reid, tmp_path, out, capsys):
+    site, target = tmp_path / "site", small_set(tmp_path / "doors", "{c}/{p}.jpg", "AB")
+    for split, *numbers in people():
+        picture(site / split / "{2}.{1}.{0}.jpg".format(*numbers), numbers)
+    patterns = ["--name-pattern", f"{site}=#.{{camera}}.{{identity}}", "--name-pattern", "{camera}/{identity}"]
+    flags = [*reid, "--sources", site, "--target", target, "--with-test", *patterns]
+    assert main(flags, "--check") == 0
+    assert "query   A/12.jpg: identity 12, camera a" in capsys.readouterr().out
+
+    assert main(flags, "--rounds", 1, "--out", out) == 0
+    source = result(out)["domains"][0]
+    assert (source["train"], source["train_identities"]) == (28, 7) and "splits" not in result(out)
+    assert main("--resume", "--out", out, "--splits", 4) == 0
+    assert "over 4 random splits" in capsys.readouterr().out
+    assert "--with-test was True" in refused(capsys, "--resume", "--out", out, "--no-with-test")
+
+    evaluate = ["--evaluate", out / "model.pt", "--target", target, "--splits", 4, "--out", tmp_path / "again"]
+    assert main(evaluate, patterns) == 0 and result(tmp_path / "again")["splits"] == result(out)["splits"]
+    assert f"--name-pattern {site}=#.{{camera}}.{{identity}} has no effect" in capsys.readouterr().err
+    assert [len(domain.splits["query"]) for domain in figures.Run(out, None).domains] == [6, 12]
+
+
+def test_with_test_leaves_no_test_split_to_score(reid, tmp_path, out):
+    flags = ["--sources", market(tmp_path / "site", 9), "--rounds", 0, "--with-test", "--score-sources"]
+    assert main(reid, flags, "--out", out) == 0 and result(out)["source_scores"] == {}
+
+
+@pytest.mark.parametrize(
+    ("number", "columns", "with_test", "splits"),
+    [
+        (1, {("M C2 C3 CS", target) for target in ("prid", "grid", "viper", "ilids")}, True, 10),
+        (2, {("M MS CS", "C3"), ("M CS C3", "MS"), ("MS CS C3", "M")}, None, None),
+        (3, {("M MS CS", "C3"), ("M CS C3", "MS"), ("MS CS C3", "M")}, True, None),
+    ],
+)
+def test_a_protocol_holds_for_any_method(number, columns, with_test, splits, out, monkeypatch):
+    asked = []
+    monkeypatch.setattr(sweep, "fill", lambda cells, args: asked.extend(cell.command["flags"] for cell in cells))
+    sweep.main(["--grid", f"reid-protocol-{number}", "--methods", "mixstyle", "--seeds", "1", "--out", str(out)])
+    assert {(" ".join(flags["sources"]), flags["target"]) for flags in asked} == columns
+    assert {(flags.get("with_test"), flags.get("splits")) for flags in asked} == {(with_test, splits)}
