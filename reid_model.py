@@ -11,7 +11,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,7 @@ class Spec:
     pixel_scaling: tuple[float, ...] = ()  # the means and standard deviations that the weights expect, if not the usual
     feature_scale: float = 1.0  # multiplies the pooled feature, against which the triplets' margin is measured
     signed_gem: bool = False  # GeM keeps the negative half of the map of a method's own network, as it does timm's
+    matcher: tuple[int, ...] = ()  # TransMatcher's width, layers and hidden size, if pairs of images are matched
 
     def scaled(self, features: Tensor) -> Tensor:
         """To unit length, where retrieval is by cosine distance."""
@@ -102,15 +103,15 @@ def as_stages(modules: Sequence[nn.Module], size: tuple[int, int]) -> tuple[list
 
 
 @torch.no_grad()
-def _measured(modules: Sequence[nn.Module], size: tuple[int, int]) -> tuple[list[backbones.Stage], list[int], int]:
-    """The same, and the rows of the last map."""
+def _measured(modules: Sequence[nn.Module], size: tuple[int, int]) -> tuple[list[backbones.Stage], list[int], Any]:
+    """The same, and the rows and columns of the last map."""
     x, stages, channels = torch.zeros(2, 3, *size), [], []
     for module in modules:
         x = copy.deepcopy(module).eval()(x)
         as_map = {"as_map": nn.Unflatten(1, (x.shape[1], 1, 1))} if x.ndim == 2 else {}
         stages.append(backbones.Stage(own=module, **as_map))
         channels.append(x.shape[1])
-    return stages, channels, x.shape[2] if x.ndim > 2 else 1
+    return stages, channels, x.shape[2:] or (1, 1)
 
 
 class Extractor(nn.Module):
@@ -122,8 +123,8 @@ class Extractor(nn.Module):
     def __init__(self, spec: Spec, own_stages: Sequence[nn.Module] = ()) -> None:
         super().__init__()
         if own_stages:
-            stages, channels, rows = _measured(own_stages, spec.size)
-            _check_stripes(spec.stripes, rows)
+            stages, channels, shape = _measured(own_stages, spec.size)
+            _check_stripes(spec.stripes, shape[0])
         else:
             stages, channels = stages_of(spec)
         self.signed = spec.signed_gem if own_stages else backbones.backbone_of(spec.backbone).family == "timm"
@@ -136,6 +137,14 @@ class Extractor(nn.Module):
         self.instance_norms = nn.ModuleList(backbones.InstanceNorm(width) for width in normalised if spec.instance_norm)
         self.snr = nn.ModuleList(SNR(channels) for channels in self.channels[:-1] if spec.snr)
         self.highlighter = Highlighter(self.channels[-1]) if spec.highlighter else None
+        self.matcher: Any = None
+        if spec.matcher:
+            from transmatcher import Encoder, Matcher  # so that a copy of this file does without it
+
+            self.rows, columns = shape if own_stages else map_size(spec)
+            self.encoder = Encoder(self.channels[-1], *spec.matcher)
+            self.matcher = Matcher(self.rows * columns, *spec.matcher)
+            self.dim = spec.stripes * self.matcher.width * len(self.matcher.layers)
         self.neck = nn.BatchNorm1d(self.dim, affine=False) if spec.task == "reid" and spec.neck else nn.Identity()
         self.whitening = Whitening(self.dim) if spec.whiten else None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -187,7 +196,17 @@ class Extractor(nn.Module):
         rows = F.avg_pool2d(maps, (1, maps.shape[3]))  # unlike mean(), it hands back a channels-last gradient
         return torch.cat([stripe.mean((2, 3)) for stripe in rows.tensor_split(self.spec.stripes, 2)], 1)
 
+    def tokens(self, x: Tensor) -> Tensor:
+        """What a matcher reads: [B, positions, layers * width]."""
+        return self.encoder(self.maps(x))
+
+    def vector(self, tokens: Tensor) -> Tensor:
+        """The feature of a model with a matcher, which only picks the images to match."""
+        return F.normalize(self.matcher.vector(tokens, self.rows, self.spec.stripes))
+
     def head(self, maps: Tensor, labels: Tensor | None = None) -> Tensor:
+        if self.matcher is not None:
+            return self.vector(self.encoder(maps))
         pooled = self.pool(maps)
         if self.highlighter is not None:
             pooled = torch.cat([pooled, self.pool(self.highlighter.highlight(maps, labels))], 1)
@@ -250,6 +269,11 @@ class TrainedModel(nn.Module):
             features = self.extractor.whitening(self.spec.scaled(features))
         return self.spec.scaled(features)
 
+    @property
+    def matcher(self) -> Any:
+        """A `transmatcher.Matcher`, or None if the model ranks by its features."""
+        return self.extractor.matcher
+
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
         outcome = super().load_state_dict(*arguments, **options)
         self.fit_whitening()
@@ -263,19 +287,46 @@ class TrainedModel(nn.Module):
     def embed(self, images: Any, batch_size: int = 64) -> Tensor:
         """The features [N, D], on the model's device, of a folder, files, PIL images, arrays or tensors. Rows follow
         `images.sources_of(images)`."""
+        images = self._opened(images)
+        features = next(self.parameters()).new_empty(len(images), self.extractor.dim)
+        model = copy.deepcopy(self).eval() if self.training else self  # or a feature would depend on its batch
+        for i, x in enumerate(self._inputs(images, range(len(images)), batch_size)):
+            features[i * batch_size : (i + 1) * batch_size] = model(x)
+        return features
+
+    @torch.no_grad()
+    def match(self, queries: Any, gallery: Any, lists: Any = None, batch_size: int = 64) -> Tensor:
+        """TransMatcher's logits [Q, G], high for the same person, of images as `embed` takes them. With `lists` [Q, K]
+        of gallery images' numbers, only those are read and scored: [Q, K]."""
         from errors import UserError
-        from images import Images, ahead, sources_of
+        from transmatcher import _match
+
+        model = copy.deepcopy(self).eval() if self.training else self
+        if model.matcher is None:
+            raise UserError("this model has no matcher; compare the features from embed() instead")
+
+        def tokens_of(images: Any) -> Callable[[Tensor], Iterator[Tensor]]:
+            return lambda numbers: map(model.extractor.tokens, self._inputs(images, numbers.tolist(), batch_size))
+
+        queries, gallery = self._opened(queries), self._opened(gallery)
+        return _match(model.matcher, tokens_of(queries), tokens_of(gallery), len(queries), len(gallery), lists)
+
+    def _opened(self, images: Any) -> Any:
+        from images import Images, sources_of
+
+        if isinstance(images, Images):
+            return images
+        return Images(sources_of(images), self.spec.size, centre_crop=self.spec.centre_crop)
+
+    def _inputs(self, images: Any, numbers: Sequence[int], batch_size: int) -> Iterator[Tensor]:
+        from errors import UserError
+        from images import ahead
 
         if batch_size < 1:
             raise UserError(f"batch_size must be at least 1, not {batch_size}")
-        if not isinstance(images, Images):
-            images = Images(sources_of(images), self.spec.size, centre_crop=self.spec.centre_crop)
-        features = next(self.parameters()).new_empty(len(images), self.extractor.dim)
-        chunks = [range(i, min(i + batch_size, len(images))) for i in range(0, len(images), batch_size)]
-        model = copy.deepcopy(self).eval() if self.training else self  # or a feature would depend on its batch
-        for chunk, pixels in zip(chunks, ahead(images.read, chunks, images.workers), strict=True):
-            features[chunk.start : chunk.stop] = model(to_input(pixels.to(features.device)))
-        return features
+        chunks = [numbers[i : i + batch_size] for i in range(0, len(numbers), batch_size)]
+        device = next(self.parameters()).device
+        return (to_input(pixels.to(device)) for pixels in ahead(images.read, chunks, images.workers))
 
     @torch.no_grad()
     def classify(self, images: Any, batch_size: int = 64) -> list[str]:
