@@ -98,7 +98,9 @@ def class_folders(root: Folder) -> Domain:
         train = read_classes(domain, root.folder("train", "training", "full"))
         test = read_classes(domain, root.folder("test", "testing"))
         domain.layout += ", tested on test/" if test else ", tested on all splits as a target"
-        domain.validation = read_classes(domain, root.folder(*_VALIDATION))
+        validation = root.folder(*_VALIDATION)
+        if validation and (validation.folders or not test):  # beside a test split, one with no labels is left out
+            domain.validation = read_classes(domain, validation)
         test = test or train + domain.validation
         domain.splits = {"train": train, "test": test}
     else:

@@ -22,7 +22,9 @@ LEGACY_ENCODINGS = ()  # unused, and kept for programs that import it
 UNDECODED = re.compile("[\udc80-\udcff]")  # the bytes of a list that are not UTF-8
 THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
 GROUPED = re.compile(r"[1-9][0-9]{0,2}([\s.,'\u2019][0-9]{3})+")
-LIST_FOLDER = re.compile(r"split|list|label|txt|annot|protocol|partition|official|imagesets|^(exp|idx|info|meta)$")
+LIST_FOLDER = re.compile(
+    r"split|list|label|txt|annot|protocol|partition|official|imagesets|^(exp|idx|info|meta(data)?)$"
+)
 T = TypeVar("T")
 _Row = tuple[int, dict[str, str]]
 

@@ -267,24 +267,25 @@ def check_plausible(domain: Domain) -> None:
     )
 
 
+def _is_list(name: str) -> bool:
+    return fold(name).endswith(LIST_ENDINGS) and not re.match(r"read.?me|licen[cs]e|generated\.|citation", fold(name))
+
+
 def note_unused_lists(domain: Domain) -> None:
-    """Every list or table in the domain's folder, and those above it that bear its name or only a split's."""
-    root, unused = domain.root.absolute(), []
+    """Every list or table in the domain's folder, and those above it that bear its name or no other."""
+    root, unused = (domain.root if domain.root.is_dir() else domain.root.parent).absolute(), []
     own = r"(?<![^\W_])" + r"[\W_]*".join(map(re.escape, plain(root.name))) + r"(?![^\W_])"
-    places = [*list_places(root), *((root, folder) for folder in Folder(root).folders)] if root.is_dir() else []
-    for level, place in places:
+    for level, place in (*list_places(root), *((root, folder) for folder in Folder(root).folders)):
         with contextlib.suppress(UserError):  # a folder that is not read need not be readable
             below = place.folders if LIST_FOLDER.search(plain(place.name)) and place.path != level else []
-            for path in (
-                f.path / file for f in (place, *below) for file in f.files if fold(file).endswith(LIST_ENDINGS)
-            ):
+            for path in (f.path / name for f in (place, *below) for name in f.files if _is_list(name)):
                 words = re.findall(r"[^\W\d_]+", fold(os.path.relpath(path.with_suffix(""), level)))
-                splits = [word for word in words if re.fullmatch(SPLIT_WORD, word)]
-                only_splits = all(w in splits or LIST_FOLDER.search(w) or w in ("id", "image") for w in words)
-                beside = level == root or re.search(own, fold(path.name)) or (splits and only_splits)
-                if beside and not re.match(r"read.?me|licen[cs]e|generated\.|citation", fold(path.name)):
+                general = [re.fullmatch(f"{SPLIT_WORD}|id|image", w) or LIST_FOLDER.search(w) for w in words]
+                if level == root or re.search(own, fold(path.name)) or (words and all(general)):
                     unused.append(path)
-    if unused := [path for path in dict.fromkeys(unused) if path not in map(Path.absolute, domain.lists)]:
+    if unused := [
+        path for path in dict.fromkeys(unused) if path not in map(Path.absolute, [domain.root, *domain.lists])
+    ]:
         domain.notes.append(f"these lists beside it are not used: {some(os.path.relpath(p, root) for p in unused)}")
 
 
@@ -313,10 +314,7 @@ def read_domain(
     if not any(domain.splits.values()) and not domain.misnamed:
         raise nothing_in(name, domain.root, "".join(f"{note}. " for note in domain.notes))
     check_plausible(domain)
-    for samples in (
-        *domain.splits.values(),
-        domain.validation,
-    ):  # one order, however the file system or a list had them
+    for samples in (*domain.splits.values(), domain.validation):  # one order, however they were listed
         samples.sort(key=lambda s: (natural(s.label), natural(s.camera), fold(os.path.basename(s.path)), s.path))
     if (domain.root / GENERATED).is_file():
         domain.layout += ", generated data"
@@ -335,19 +333,17 @@ def classes_in(path: Path) -> list[Domain]:
 
 
 def nothing_in(name: str, path: Path, why: str = "") -> UserError:
-    levels = Folder(path).levels(2) if path.is_dir() else ()
-    if any(
-        plain(file) == "cuhk03mat" for file in [path.name, *(n for level in levels for f in level for n in f.files)]
-    ):
+    folders = [folder for level in Folder(path).levels(2) for folder in level] if path.is_dir() else []
+    if plain(path.name) == "cuhk03mat" or any("cuhk03mat" in map(plain, folder.files) for folder in folders):
         return UserError(
             f"{path} has cuhk-03.mat, but no images in a layout that is read. Get CUHK03-NP from {CUHK03_NP}, or let "
             "open-reid unpack the .mat file into images/, meta.json and splits.json for the classic protocol."
         )
     known = KNOWN.get(name.upper())
-    why += _packed(path, name)
+    advice = _advice(path)
+    why += "" if advice else _packed(path, name)
     expected = f"{known.expected}, from {known.home}" if known else "one of the layouts in docs/data.md, or a CSV list"
-    advice = _advice(path) or " --demo needs no data."
-    return UserError(f"found no labelled images in {path}. {why}Expected {expected}.{advice}")
+    return UserError(f"found no labelled images in {path}. {why}Expected {expected}. --demo needs no data.{advice}")
 
 
 def _pattern_of(name: str, patterns: Sequence[str]) -> str | None:
@@ -365,10 +361,9 @@ def read_domains(
     """Domains of one task. Bare folders follow any domain whose layout leaves no doubt."""
     domains = [read_domain(name, data_dir, task, cuhk03, _pattern_of(name, patterns)) for name in names]
     task = task or next((domain.task for domain in domains if not domain.task_is_a_guess), None)
-    if task:
-        domains = [
-            read_domain(d.name, data_dir, task, cuhk03) if d.task_is_a_guess and d.task != task else d for d in domains
-        ]
+    for i, domain in enumerate(domains):
+        if task and domain.task_is_a_guess and domain.task != task:
+            domains[i] = read_domain(domain.name, data_dir, task, cuhk03)
     if len({task or domains[0].task} | {domain.task for domain in domains}) > 1:
         tasks = ", ".join(f"{domain.name} is for {domain.task}" for domain in domains)
         raise UserError(f"the data and the task do not agree: {tasks}. For bare folders, --task says which they are.")

@@ -114,9 +114,7 @@ def _advice(path: Path) -> str:
     pattern = re.sub(r"^(\*/)+", "", "".join(cells))
     if not person or re.search(_UNBOUNDED, pattern) or pattern.count("{") > 2:
         pattern = "{identity:4}*"
-    advice = (
-        f'\nOr say where the labels stand. Use or adapt this, if it reads these rightly:\n--name-pattern "{pattern}"'
-    )
+    advice = f'\nOr say where the labels stand. Use this if it reads these files rightly:\n--name-pattern "{pattern}"'
     for parts in paths[:: len(paths) // 3 + 1]:
         said = ", ".join(f"{field} {value}" for field, value in _fields(pattern, parts).items())
         advice += f"\n  {'/'.join(parts)}: {said or 'does not fit'}"
@@ -214,9 +212,8 @@ def _disagreement(read: list[tuple[Parts, Sample]]) -> str:
             for claim in claims:
                 for other in (by_claim.setdefault(claim[0], claim), by_value.setdefault(claim[1], claim)):
                     if other[:2] != claim[:2]:
-                        return (
-                            f"names and folders give different {what} for {'/'.join(other[2])} and {'/'.join(claim[2])}"
-                        )
+                        files = " and ".join("/".join(each[2]) for each in (other, claim))
+                        return f"names and folders give different {what} for {files}"
     return ""
 
 

@@ -4,12 +4,13 @@ import json
 import os
 import re
 import unicodedata
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import files
 import naming
+from class_layouts import _VALIDATION, class_name
 from domain import Domain, Sample, natural
 from errors import UserError
 from files import Folder, bytewise, column_labels, fold, parse_text, plain, read_list, table_rows, whole_number
@@ -18,7 +19,6 @@ from naming import MARKET_NAME as MARKET_NAME
 from naming import MSMT17_NAME as MSMT17_NAME
 from naming import camera_folders, in_camera_folder, in_identity_folder, in_words, parse_name, person_in
 
-_VALIDATION = ("val", "validation", "valid")
 SPLIT_NAMES = {
     "train": ("bounding_box_train", "train_all", "train", "image_train", "training", "trainval", *_VALIDATION),
     "query": ("query", "image_query", "probe", "queries", "test_probe"),
@@ -43,68 +43,69 @@ PRID_SHARED = 200  # above this, a number is a different person in each of PRID'
 
 
 class _Set(NamedTuple):
-    """A public set. Its splits name folders, and with no `query` every image of the gallery queries the others."""
+    """A public set, and the folders of its splits. With no `query`, every image of the gallery queries the others."""
 
     title: str
-    names: str  # patterns, as for --name-pattern, from a split's folder down
+    names: str  # one pattern or several, as for --name-pattern, from a split's folder down
     train: str = ""
     query: str = ""
     gallery: str = ""
     val: str = ""
+    note: str = ""
+    distractor: str = ""  # an identity that is nobody, and so is only in the gallery
 
     def read(self, root: Folder) -> Domain | None:
-        places = {split: _folders(root, getattr(self, split)) for split in (*SPLIT_NAMES, "val")}
-        if not any(places.values()) and plain(root.name) in map(plain, " ".join(self[2:]).split()):
-            places = {"train": [root], "query": [], "gallery": [root] if self.gallery else [], "val": []}
-        folders = list(dict.fromkeys(folder for of_split in places.values() for folder in of_split))
+        named = {"train": self.train, "query": self.query, "gallery": self.gallery, "val": self.val}
+        places = {split: _folders(root, names) for split, names in named.items()}
+        if not any(places.values()) and plain(root.name) in map(plain, " ".join(named.values()).split()):
+            places |= {"train": [root], "gallery": [root] if self.gallery else []}  # one of its folders, alone
+        folders = list(dict.fromkeys(chain(*places.values())))
         if not any(self.sample(folder, *image) for folder in folders for image in islice(folder.walk(), 10)):
             return None
-        domain, read = empty(root.path, self.title), dict[Folder, list[Sample]]()
-        for folder in folders:
-            found = {path: self.sample(folder, parts, path) for parts, path in folder.walk()}
-            domain.misnamed += [f"{path} (it is not named as in {self.title})" for path in found if not found[path]]
-            read[folder] = [sample for sample in found.values() if sample and sample.label != JUNK]
-        places["query"] = places["query"] or places["gallery"]
-        for split, samples in (domain.splits | {"val": domain.validation}).items():
-            distractor = "0" if self.title in ("GRID", "MARS") and split != "gallery" else None
-            samples += [sample for folder in places[split] for sample in read[folder] if sample.label != distractor]
-        how = "every image queries the other cameras" if places["query"] == places["gallery"] else ""
+        domain = empty(root.path, self.title)
+        how = f"{self.query} queries {self.gallery}" if places["query"] else "every image queries the other cameras"
         if set(places["train"]) & set(places["gallery"]):
-            domain.notes.append(no_split(how or f"{self.query} queries {self.gallery}"))
-        elif how and places["gallery"]:
+            domain.notes.append(no_split(how))
+        elif places["gallery"] and not places["query"]:
             domain.notes.append(f"it has no query folder, so among its test images {how}")
-        domain.notes += [_NOTES[self.title]] if self.title in _NOTES else []
+        domain.notes += [self.note] if self.note else []
+        places["query"] = places["query"] or places["gallery"]
+        for folder in folders:
+            splits = [split for split in places if folder in places[split]]
+            for parts, path in folder.walk():
+                if (sample := self.sample(folder, parts, path)) is None:
+                    domain.misnamed.append(f"{path} (it is not named as in {self.title})")
+                    continue
+                for split in splits:
+                    if sample.label != JUNK and (sample.label != self.distractor or split == "gallery"):
+                        domain.splits.get(split, domain.validation).append(sample)
         return domain
 
     def sample(self, folder: Folder, parts: naming.Parts, path: str) -> Sample | None:
-        fits = (
-            naming._fields(f"/{names}", below)
-            for names in self.names.split()
-            for below in (parts, (folder.name, *parts))
-        )
-        said = next(filter(None, fits), None)
-        return Sample(path, said["identity"], said.get("camera", "")) if said else None
+        for pattern in self.names.split():
+            if said := naming._fields(f"/{pattern}", parts) or naming._fields(f"/{pattern}", (folder.name, *parts)):
+                return Sample(path, said["identity"], said.get("camera", ""))
+        return None
 
 
+_SHOTS = "it records no cameras, so a shot's number stands for one"
+_FRAMES = "frames are scored one by one, where papers score tracklets"
+_CLOTHES = "the same and changed clothes are scored together"
 _DUKE = "*/*/{identity:4}C{camera:1}F#X# */*/{identity:4}_C{camera:1}_F#_X#"
 _PRCC = "{identity:3}/{camera}_cropped_rgb# {camera}/{identity:3}/cropped_rgb#"
+_MOT = "{identity}_MOT#-*_{camera:7}_acc_data"
 _SETS = (
-    _Set("GRID", "{identity:4}_{camera:1}_#_#_#_#_#", "probe gallery", "probe", "gallery"),
-    _Set("i-LIDS", "{identity:4}{camera:3}", "Persons", "", "Persons"),
+    _Set("GRID", "{identity:4}_{camera:1}_#_#_#_#_#", "probe gallery", "probe", "gallery", distractor="0"),
+    _Set("i-LIDS", "{identity:4}{camera:3}", "Persons", "", "Persons", note=_SHOTS),
     _Set("CUHK-SYSU", "p{identity}_s#*", "cropped_images"),
     _Set("SenseReID", "{identity:5}_{camera:1}", "", "test_probe", "test_gallery"),
-    _Set("LTCC", "{identity:3}_#_c{camera}_#", "train", "query", "test"),
-    _Set("PRCC", _PRCC, "train", "test/B test/C", "test/A", "val"),
-    _Set("VC-Clothes", "{identity:4}-{camera:2}-#-#", "train", "query", "gallery"),
-    _Set("MARS", "*/{identity:4}C{camera:1}T#F#", "bbox_train", "", "bbox_test"),
-    _Set("DukeMTMC-VideoReID", _DUKE, "train", "query", "gallery"),
-    _Set("MOT patches", "{identity}_MOT#-*_{camera:7}_acc_data", "bounding_box_train", "", "bounding_box_test"),
+    _Set("LTCC", "{identity:3}_#_c{camera}_#", "train", "query", "test", note=_CLOTHES),
+    _Set("PRCC", _PRCC, "train", "test/B test/C", "test/A", "val", note=_CLOTHES),
+    _Set("VC-Clothes", "{identity:4}-{camera:2}-#-#", "train", "query", "gallery", note=_CLOTHES),
+    _Set("MARS", "*/{identity:4}C{camera:1}T#F#", "bbox_train", "", "bbox_test", note=_FRAMES, distractor="0"),
+    _Set("DukeMTMC-VideoReID", _DUKE, "train", "query", "gallery", note=_FRAMES),
+    _Set("MOT patches", _MOT, "bounding_box_train", "", "bounding_box_test", note=_SHOTS),
 )
-_NOTES = {
-    **dict.fromkeys(("i-LIDS", "MOT patches"), "it records no cameras, so a shot's number stands for one"),
-    **dict.fromkeys(("MARS", "DukeMTMC-VideoReID"), "frames are scored one by one, where papers score tracklets"),
-    **dict.fromkeys(("LTCC", "PRCC", "VC-Clothes"), "the same and changed clothes are scored together"),
-}
 grid = _SETS[0].read
 
 
@@ -122,9 +123,10 @@ def _by_pattern(root: Folder, pattern: str) -> Domain:
     read: dict[str, list[Sample]] = {split: [] for split in (*SPLIT_NAMES, "val", "")}
     for parts, path in root.walk():
         fields = naming._fields(pattern, parts)
-        words = (fields["split"],) if "split" in fields else tuple(p for p in parts[:-1] if plain(p) in _SPLIT_OF)
+        label = fields.get("identity") or class_name(fields.get("class", ""))
+        above = parts[:-2] if [label] == list(map(fold, parts[-2:-1])) else parts[:-1]  # train may be a class
+        words = (fields["split"],) if "split" in fields else tuple(name for name in above if plain(name) in _SPLIT_OF)
         split = _SPLIT_OF.get(plain(words[-1])) if words else ""
-        label = fields.get("identity") or fields.get("class")
         if not label or split is None:
             domain.misnamed.append(f"{path} ({f'{words[-1]} is no split' if label else f'it does not fit {pattern}'})")
         elif said.setdefault(split, words) != words:

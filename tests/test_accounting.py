@@ -245,11 +245,12 @@ def test_people_with_counted_or_dated_images_are_read(form, tmp_path):
 
 def test_images_that_a_list_lacks_are_counted(tmp_path):
     paths = [Path(path).relative_to(tmp_path) for path in lay(tmp_path, "images/{p}/{s}.jpg", (1, 2, 3))]
-    touch(tmp_path / "holiday/beach.jpg")
+    touch(tmp_path / "holiday/beach.jpg"), touch(tmp_path / "more.csv")
     rows = [f"{path},{path.parent.name},{'val' if path.stem == '2' else 'train'}\n" for path in paths[:4]]
     (tmp_path / "list.csv").write_text("path,identity,split\n" + "".join(rows))
     domain = read_domain("list.csv", tmp_path)
     assert domain.left_out == {"images/3": 2} and len(domain.validation) == 2 and sizes(domain) == (4, 0, 0)
+    assert domain.notes == ["these lists beside it are not used: more.csv"]
     assert domain.examples()[0] == "train   images/1/1.jpg: identity 1, camera unknown"
 
 
@@ -340,3 +341,16 @@ def test_the_customary_splits_have_the_published_sizes(tmp_path):
 def test_a_set_with_its_own_split_is_not_halved(tmp_path):
     three_splits(tmp_path, "{p:04}_c{c}_{s}.jpg")
     assert halves_of(tmp_path) == []
+
+
+def test_a_class_called_train_is_no_split_under_a_pattern(tmp_path):
+    for name in ("train", "Hot-Dog"):
+        lay(tmp_path / name, "{s}.jpg", [1], [1])
+    domain = read_domain(str(tmp_path), Path(), pattern="{class}/*")
+    assert [sample.label for sample in domain.splits["train"]] == ["hot_dog", "hot_dog", "train", "train"]
+
+
+@pytest.mark.parametrize("name", ["set", "set/patches"])
+def test_a_table_of_labels_above_the_images_is_named(name, tmp_path):
+    lay(tmp_path / "set/patches", "{name}/x{n}.png"), touch(tmp_path / "set/metadata.csv")
+    assert "metadata.csv" in read_domain(name, tmp_path).notes[-1]
