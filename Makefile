@@ -1,7 +1,10 @@
 PYTHON ?= python3
+# Where torch comes from, if pip's own build does not fit the GPU: make demo TORCH_INDEX=ADDRESS
+TORCH_INDEX ?=
+DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu torch
 
 demo: .venv/base
 	$(BIN)/python run.py --demo
@@ -14,10 +17,27 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/base: requirements.txt
+# Every part runs, whichever fails, and the report holds all that they print.
+gpu: .venv/base
+	@{ failed=0; \
+	  git describe --always --dirty; nvidia-smi; \
+	  for flags in "--verify" "--methods fedpav dacs eager-dacs stablefdg fedstyle2 transmatcher" \
+	               "--only steps --methods dacs stablefdg fedstyle2 --compile"; do \
+	    echo; echo "## bench.py $$flags"; \
+	    $(BIN)/python -u bench.py --device $(DEVICE) $$flags $(FLAGS) || failed=1; \
+	  done; \
+	  if [ $$failed = 0 ]; then echo "All parts passed."; else echo "A part failed."; fi; \
+	} 2>&1 | tee gpu-report.txt
+	@tail -n 1 gpu-report.txt | grep -q passed
+
+.venv/base: requirements.txt $(if $(TORCH_INDEX),torch)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -r requirements.txt
 	touch $@
+
+torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --force-reinstall torch torchvision --index-url $(TORCH_INDEX)
 
 .venv/dev: .venv/base pyproject.toml
 	$(BIN)/python -m pip install ".[dev]"

@@ -42,7 +42,8 @@ def cannot_use(gpu: str) -> str:
     return (
         f"this machine has a {gpu} that torch {torch.__version__}, which {built}, cannot use. Install a build that "
         "fits: pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126 "
-        "suits drivers from 525 and cards from the V100 to the H200; for newer cards take cu130 and a driver from 580"
+        "suits drivers from 525 and cards from the V100 to the H200; for newer ones, such as an RTX 50, take cu130 and "
+        "a driver from 580. Under make, pass that address as TORCH_INDEX"
     )
 
 
@@ -61,6 +62,23 @@ def try_gpu(device: torch.device) -> None:
         raise UserError(f"{cannot_use(listed_gpu() or 'GPU')}. Or pass --device cpu. ({reason})") from error
 
 
+def _missing_compiler(kind: str) -> str:
+    """What torch.compile needs on this kind of device and cannot find; empty if nothing."""
+    from torch._inductor import cpp_builder
+    from torch.utils._triton import has_triton
+
+    if kind == "cuda" and not has_triton():
+        return "Triton, which Windows lacks, and a card from the V100 on"
+    if kind == "cuda" and os.name != "nt" and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        return "a C compiler, such as gcc"
+    try:
+        if kind == "cpu":
+            cpp_builder.get_cpp_compiler()
+    except RuntimeError:
+        return "a C++ compiler, such as g++"
+    return ""
+
+
 def pick_device(s: Settings) -> torch.device:
     """Choose the device, try it, and set torch up for it. Under torchrun each rank takes its own GPU."""
     if s.threads:
@@ -77,6 +95,8 @@ def pick_device(s: Settings) -> torch.device:
         say(f"warning: {cannot_use(gpu)}. Going on with the CPU, where the paper's run takes days.")
     if kind not in kinds or not (index or "0").isdigit():
         raise UserError(f"--device {s.device} is not available here. Choose from: {', '.join(kinds)}.")
+    if s.compile and (missing := _missing_compiler(kind)):
+        raise UserError(f"--compile needs {missing}. Drop the flag.")
     if kind != "cuda":
         if kind == "mps" and s.precision in ("bf16", "fp16"):
             raise UserError(f"--precision {s.precision} is for CUDA and CPU. Drop the flag on MPS.")

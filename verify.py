@@ -1,6 +1,8 @@
 """Whether a device computes what float64 on the CPU does. `bench.py --verify` and the CUDA tests run these checks."""
 
 import functools
+import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attention import Highlighter
-from devices import GraphedStep, compile_stages, pick_device
+from devices import GraphedStep, _missing_compiler, compile_stages, pick_device, precision_of
 from evaluate import cmc_map
 from federated import Client, State, Step, Turn
 from methods import find_method, own_flags
 from networks import new_client, starting_extractor
 from reid_model import Extractor, Spec, TrainedModel, place
-from settings import resolve
+from settings import Settings, resolve
 from style import StyleLearning
 
 METHODS = ("fedpav", "dacs", "stablefdg", "fedstyle2")
@@ -25,11 +27,20 @@ METHODS = ("fedpav", "dacs", "stablefdg", "fedstyle2")
 LIMITS = {"fp32": (1e-4, 2e-2), "fp16": (5e-3, 0.15), "bf16": (3e-2, 0.4)}
 FEATURE_LIMIT, SCORE_LIMIT = 1e-2, 1e-4  # scoring may use TF32; a score is a fraction
 # Two stages of ResNet-18 have every kind of kernel that ResNet-50 has, and compile in a quarter of the time.
-# Without weight decay, and with SGD, a first update is the gradient.
+# Without weight decay, a first update follows the gradient.
 CASE = dict(
     sources=["random"], backbone="resnet18", last_stage=2, weights="none", size=(64, 32), batch_size=16, lr=0.01,
     optimizer="sgd", schedule="steps", warmup=0, weight_decay=0.0,
 )  # fmt: skip
+# Each check's method, and what it changes in CASE. Any other name is a method.
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "stablefdg": dict(task="classification"),
+    "fedstyle2": dict(optimizer="adamw", freeze=1),
+    "prototypes": dict(method="fedpav", prototypes=True),
+    "vit": dict(method="fedpav", backbone="vit", last_stage=4, size=(32, 16)),
+}
+_ALL = tuple(dict.fromkeys([*METHODS, *_VARIANTS]))
+_MODES = ("eager", "graphed", "compiled", "compiled and graphed")
 SEED = 3  # with it, StableFDG's coins say to shift and to explore
 
 
@@ -69,22 +80,33 @@ def with_host_draws(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def batch_of(number: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Four identities, each a blurred pattern under noise, with a colour cast on every image."""
+def batch_of(number: int, like: Tensor, size: tuple[int, int] = (64, 32)) -> tuple[Tensor, Tensor]:
+    """Eight identities of two images, each a blurred pattern under noise and a colour cast. Every image has a near
+    copy under another identity, so rounding cannot change which positive or negative is its hardest."""
     rng = np.random.default_rng(number)
-    people = rng.normal(size=(4, 3, 8, 4)).repeat(4, 0).repeat(8, 2).repeat(8, 3)
-    x = 0.5 * people + 0.5 * rng.normal(size=people.shape) + rng.normal(size=(16, 3, 1, 1))
-    return torch.from_numpy(x).float().to(like), torch.arange(16, device=like.device) // 4
+    patterns = rng.normal(size=(8, 3, size[0] // 8, size[1] // 8)).repeat(8, 2).repeat(8, 3)
+    x = 0.5 * patterns + 0.5 * rng.normal(size=patterns.shape) + rng.normal(size=(8, 3, 1, 1))
+    x = np.roll(x.repeat(2, 0), 1, 0) + 0.2 * rng.normal(size=(16, 3, *size))
+    return torch.from_numpy(x).float().to(like), torch.arange(16, device=like.device) // 2
+
+
+def _flags_of(check: str) -> dict[str, Any]:
+    return CASE | {"method": check} | _VARIANTS.get(check, {})
+
+
+def _batch_for(client: Client, number: int) -> tuple[Tensor, Tensor]:
+    return batch_of(number, next(client.parameters()), client.settings.size)
 
 
 def ready_client(method: str, device: str, precision: str, dtype: torch.dtype) -> Client:
-    kind = find_method(method)
-    given = CASE | {"method": method, "device": device, "precision": precision}
-    given["prototypes"] = method == "fedstyle2"  # the others check the usual loss
+    given = _flags_of(method) | {"device": device, "precision": precision}
+    kind = find_method(given["method"])
     s = resolve(given, method_defaults=kind.defaults, own_flags=own_flags(kind))
-    client = new_client(kind, starting_extractor(kind, s), 6, s, Turn(first=False), pick_device(s)).to(dtype)
+    client = new_client(kind, starting_extractor(kind, s), 8, s, Turn(first=False), pick_device(s)).to(dtype)
     with torch.no_grad():
-        client.begin(client.share(iter([batch_of(0, next(client.parameters()))])))
+        client.begin(client.share(iter([_batch_for(client, 0)])))
+    if s.optimizer == "adamw":  # or its first update is the gradient's sign, which rounding flips near zero
+        client.optimizer.param_groups[0]["eps"] = 1.0
     for module in client.modules():
         if isinstance(module, StyleLearning):
             module.forward = with_host_draws(module.forward)  # type: ignore[method-assign]
@@ -95,15 +117,15 @@ def ready_client(method: str, device: str, precision: str, dtype: torch.dtype) -
 
 def one_step(client: Client, step: Step, warmup: int = 0) -> tuple[State, State]:
     """The losses of a step, and its change to each part of the client. Warm-up steps, on other batches, are undone."""
-    like, start = next(client.parameters()), {key: value.clone() for key, value in client.state_dict().items()}
+    start = {key: value.clone() for key, value in client.state_dict().items()}
     for number in range(warmup):
-        step(*batch_of(2 + number, like))
+        step(*_batch_for(client, 2 + number))
     client.load_state_dict(start)
     for optimizer in (value for value in vars(client).values() if isinstance(value, torch.optim.Optimizer)):
         for tensor in tree_leaves(list(optimizer.state.values())):
             tensor.zero_()
     torch.manual_seed(SEED)
-    losses = {name: value.cpu().double() for name, value in step(*batch_of(1, like)).items()}
+    losses = {name: value.cpu().double() for name, value in step(*_batch_for(client, 1)).items()}
     parts: dict[str, list[Tensor]] = {}
     weights = dict(client.named_parameters())
     for key, value in client.state_dict().items():
@@ -135,16 +157,14 @@ def check_step(method: str, device: str, precision: str, mode: str) -> Check:
     return Check(f"{method}, {precision}, {mode}", errors, LIMITS[precision])
 
 
-def cases(device: torch.device, methods: tuple[str, ...] = METHODS) -> Iterator[tuple[str, str, str]]:
-    """The (method, precision, mode) that the flags can ask of this device."""
+def cases(device: torch.device, methods: tuple[str, ...] = _ALL) -> Iterator[tuple[str, str, str]]:
+    """The (method, precision, mode) that the flags can ask of this device, the eager ones first."""
     precisions = ["fp32"] if device.type == "mps" else ["fp32", "bf16", "fp16"]
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         precisions.remove("bf16")
-    for precision in precisions:
-        for method in methods:
-            graphs = device.type == "cuda" and find_method(method).fixed_step
-            for mode in ["eager", "compiled", *(["graphed", "compiled and graphed"] if graphs else [])]:
-                yield method, precision, mode
+    for mode, precision, method in itertools.product(_MODES, precisions, methods):
+        if "graphed" not in mode or (device.type == "cuda" and find_method(_flags_of(method)["method"]).fixed_step):
+            yield method, precision, mode
 
 
 def plain_map(features: np.ndarray, ids: np.ndarray, cameras: np.ndarray, queries: int) -> float:
@@ -177,3 +197,32 @@ def check_scoring(device: str) -> Check:
     return Check(
         "scoring: features, mAP", (worst_error({"": found}, {"": expected}), gap), (FEATURE_LIMIT, SCORE_LIMIT)
     )
+
+
+def _print_checks(device: torch.device, precision: str, alone: Callable[..., Any]) -> bool:
+    """Print each check as it ends, and say whether all passed. `alone(job)` runs a job in a new process.
+
+    Compiling is what takes time, so it is checked in one precision: the one that a run would use.
+    """
+    compiled_in, missing = precision_of(Settings(precision=precision), device), _missing_compiler(device.type)
+    jobs = {"scoring": functools.partial(check_scoring, str(device))}
+    for method, kind, mode in cases(device):
+        wanted = kind == compiled_in and not missing if "compiled" in mode else precision in ("auto", kind)
+        if wanted:
+            jobs[f"{method}, {kind}, {mode}"] = functools.partial(check_step, method, str(device), kind, mode)
+    print("| Check | Error of the losses (limit) | Of the update (limit) | Seconds | |")
+    print("| --- | ---: | ---: | ---: | --- |", flush=True)
+    passed, raised = True, False
+    for name, job in jobs.items():
+        started = time.perf_counter()
+        try:
+            check = alone(job) if raised else job()  # an error can leave this process's device unusable
+            errors = [f"{error:.0e} ({limit:g})" for error, limit in zip(check.errors, check.limits, strict=True)]
+            name, verdict = check.what, "ok" if check.passed else "MISMATCH"
+        except Exception as error:  # whatever a driver or a compiler raises is a finding
+            reason = " ".join(str(error).replace("|", " ").split())[:300]
+            errors, verdict, raised = ["", ""], f"FAILED: {type(error).__name__}: {reason}", True
+        print(f"| {name} | {' | '.join(errors)} | {time.perf_counter() - started:.1f} | {verdict} |", flush=True)
+        passed &= verdict == "ok"
+    print(f"\n--compile does not work here, so it was not checked: it needs {missing}.\n" if missing else "")
+    return passed
