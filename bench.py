@@ -107,7 +107,7 @@ class BarePasses:
             x = maps = self.x.detach().requires_grad_(from_stm)
             with contextlib.ExitStack() as stack:
                 half = torch.float16 if self.fp16 else torch.bfloat16
-                stack.enter_context(torch.autocast(x.device.type, half, self.bf16 or self.fp16))
+                stack.enter_context(torch.autocast(x.device.type, half, self.bf16 or self.fp16, cache_enabled=False))
                 for stage, batch, its_training, _ in calls:
                     stack.enter_context(contextlib.nullcontext() if its_training else self.frozen[stage])
                     maps = stage(maps if batch == len(maps) else torch.cat([maps, maps[: batch - len(maps)]]))
@@ -246,29 +246,7 @@ def alone(job: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def run_checks(device: torch.device, precision: str) -> bool:
-    """Print each check as it ends. A mode that this machine cannot compile is reported, and is no mismatch."""
-    from torch._dynamo.exc import BackendCompilerFailed
-
-    cases = [case for case in verify.cases(device) if precision in ("auto", case[1])]
-    jobs = [partial(verify.check_step, method, str(device), kind, mode) for method, kind, mode in cases]
-    print("| Check | Error of the losses (limit) | Of the update (limit) | Seconds | |")
-    print("| --- | ---: | ---: | ---: | --- |")
-    passed, no_compiler = True, ""
-    for job in [partial(verify.check_scoring, str(device)), *jobs]:
-        if no_compiler and "compiled" in job.args[-1]:
-            continue
-        started = time.perf_counter()
-        try:
-            check = job()
-        except BackendCompilerFailed as error:
-            no_compiler = str(error).strip().partition("\n")[0]
-            continue
-        errors = " | ".join(f"{error:.0e} ({limit:g})" for error, limit in zip(check.errors, check.limits, strict=True))
-        verdict = "ok" if check.passed else "MISMATCH"
-        print(f"| {check.what} | {errors} | {time.perf_counter() - started:.1f} | {verdict} |", flush=True)
-        passed &= check.passed
-    print(f"\n--compile does not work here, so it was not checked: {no_compiler}\n" if no_compiler else "")
-    return passed
+    return verify._print_checks(device, precision, alone)
 
 
 def expected_length(s: Settings, device: torch.device, repeats: int) -> str:
@@ -285,7 +263,7 @@ def expected_length(s: Settings, device: torch.device, repeats: int) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0, 1 if --verify found a mismatch, 2 for a mistake."""
+    """Exit status: 0, 1 if a check of --verify failed, 2 for a mistake."""
     parser, parts = Parser(description=__doc__), ["steps", "turns", "input", "scoring"]
     parser.add_argument("--verify", action="store_true", help="compare steps and scores with float64, and time a step")
     parser.add_argument(
@@ -320,10 +298,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{s.backbone}, {s.size[0]}x{s.size[1]}, batch {s.batch_size}; {name}; torch {torch.__version__}\n")
         if args.verify:
             passed = run_checks(device, s.precision)
+            print(f"{name} agrees with float64." if passed else f"Do not train on {name} in the modes that are not ok.")
             print(expected_length(settings("dacs"), device, args.repeats))
-            print(
-                f"{name} agrees with float64." if passed else f"MISMATCH: do not train on {name} in the modes marked."
-            )
             return 0 if passed else 1
         if "steps" in args.only:
             rows = [alone(time_step, each, args.repeats) for each in list(map(settings, args.methods))]

@@ -10,6 +10,7 @@ from helpers import QUICK, batch, client_of, same_state, words
 from torch._dynamo.exc import BackendCompilerFailed
 
 import bench
+import losses
 import verify
 from settings import resolve
 
@@ -151,17 +152,59 @@ def test_graphs_are_checked_on_cuda_for_fixed_steps(monkeypatch):
     assert {case[1:] for case in mps} == {("fp32", "eager"), ("fp32", "compiled")}
 
 
-@pytest.mark.parametrize(("error", "status"), [(0.0, 0), (2.0, 1), (math.nan, 1)])
-def test_verify_fails_on_one_mismatch_and_goes_on_without_a_compiler(error, status, monkeypatch, capsys):
-    def check_step(method, device, precision, mode):
-        if "compiled" in mode:
-            raise BackendCompilerFailed(check_step, RuntimeError("no compiler"), None)
-        return verify.Check(f"{method}, {precision}", (0.0, error if method == "dacs" else 0.0), (1.0, 1.0))
+@pytest.fixture
+def checks(monkeypatch):
+    """checks(ERROR) runs --verify, where DACS's update is off by ERROR, or its compiled step raises it."""
 
-    monkeypatch.setattr(verify, "check_step", check_step)
-    monkeypatch.setattr(verify, "check_scoring", lambda device: verify.Check("scoring", (0.0, 0.0), (1.0, 1.0)))
-    assert bench.main(words(QUICK, "--verify", "--precision", "fp32")) == status
+    def run(error, missing="", precision="fp32"):
+        def check_step(method, device, precision, mode):
+            if isinstance(error, Exception) and (method, mode) == ("dacs", "compiled"):
+                raise error
+            off = error if method == "dacs" and isinstance(error, float) else 0.0
+            return verify.Check(f"{method}, {precision}, {mode}", (0.0, off), (1.0, 1.0))
+
+        monkeypatch.setattr(verify, "check_step", check_step)
+        monkeypatch.setattr(verify, "check_scoring", lambda device: verify.Check("scoring", (0.0, 0.0), (1.0, 1.0)))
+        monkeypatch.setattr(verify, "_missing_compiler", lambda kind: missing)
+        return bench.main(words(QUICK, "--verify", "--precision", precision))
+
+    return run
+
+
+@pytest.mark.parametrize(("error", "status"), [(0.0, 0), (2.0, 1), (math.nan, 1)])
+def test_verify_fails_on_one_mismatch_and_goes_on_without_a_compiler(error, status, checks, capsys):
+    assert checks(error, missing="a compiler") == status
     printed = capsys.readouterr().out
-    assert [row[0] for row in rows(printed)[1:] if row[-1] != "ok"] == ["dacs, fp32"] * status
-    assert "stablefdg, fp32" in printed and "--compile does not work here" in printed
+    assert [row[0] for row in rows(printed)[1:] if row[-1] != "ok"] == ["dacs, fp32, eager"] * status
+    assert "stablefdg, fp32" in printed and "--compile does not work here" in printed and "compiled |" not in printed
     assert re.search(r"should take about \d+ minutes", printed)
+
+
+@pytest.mark.parametrize(
+    "error", [BackendCompilerFailed(rows, KeyError("a | b"), None), RuntimeError("capture\nfailed")]
+)
+def test_an_error_fails_its_row_alone_and_compiling_comes_last_in_one_precision(error, checks, capsys):
+    assert checks(error, precision="auto") == 1
+    found = {row[0]: row[-1] for row in rows(capsys.readouterr().out)[2:]}
+    assert found.pop("dacs, fp32, compiled").startswith(f"FAILED: {type(error).__name__}") and {*found.values()} == {
+        "ok"
+    }
+    kinds = [name.partition(", ")[2] for name in found]
+    assert [*dict.fromkeys(kinds)] == ["fp32, eager", "bf16, eager", "fp16, eager", "fp32, compiled"]
+    assert "vit, fp32, compiled" in found
+
+
+@pytest.mark.parametrize("method", ["dacs", "fedstyle2"])
+def test_no_triplet_of_the_checks_batch_is_near_a_tie(method, monkeypatch):
+    def spy(features, labels, margin):
+        distances = torch.cdist(features, features).masked_fill(labels[:, None] == labels, torch.inf)
+        nearest, second = distances.topk(2, largest=False).values.T
+        ratios.append((second / nearest).min().item())
+        assert labels.bincount().max() == 2
+        return triplet_loss(features, labels, margin)
+
+    ratios, triplet_loss = [], losses.triplet_loss
+    monkeypatch.setattr(losses, "triplet_loss", spy)
+    client = verify.ready_client(method, "cpu", "fp32", torch.float32)
+    verify.one_step(client, client.step)
+    assert min(ratios) > 1.25

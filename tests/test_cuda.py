@@ -32,6 +32,21 @@ def test_every_method_runs_and_resumes(method, reid, out):
     assert result(out)["device"] == "cuda:0" and result(out)["precision"] in ("bf16", "fp16")
 
 
+@pytest.mark.parametrize("method", ["fedavg", "stablefdg", "fedstyle2"])
+def test_classification_runs_and_warns_of_nothing(method, classification, out, recwarn):
+    assert main(classification, ON_GPU, "--method", method, "--out", out) == 0
+    assert result(out)["device"] == "cuda:0" and not [w for w in recwarn if "capturable" in str(w.message)]
+
+
+@pytest.mark.parametrize("method", ["dacs", "dacs-authors"])
+def test_a_vit_runs(method, reid, out):
+    assert (
+        main(reid, ON_GPU, "--method", method, "--backbone", "vit", "--weights", "none", "--lr", 1e-3, "--out", out)
+        == 0
+    )
+    assert result(out)["device"] == "cuda:0" and result(out)["backbone"] == "vit"
+
+
 @pytest.mark.parametrize("flags", [{}, {"optimizer": "adamw", "lr": 1e-3}, {"clip": 0.5}], ids=["sgd", "adamw", "clip"])
 def test_a_graph_replays_several_eager_steps(flags):
     eager, graphed = (client_of("dacs", torch.float64, device="cuda", precision="fp32", **flags) for _ in range(2))

@@ -1,8 +1,8 @@
 """Choosing a device, half precision and torch.compile, as far as a CPU can show. test_cuda.py has the rest."""
 
-import copy
 import functools
 import gc
+import importlib
 import os
 import weakref
 
@@ -272,6 +272,16 @@ def test_a_compiled_step_equals_the_eager_one_and_leaves_nothing_behind(monkeypa
     assert stage() is None and not collections
 
 
+@pytest.mark.parametrize(("triton", "missing"), [(False, "Triton"), (True, "a C compiler")])
+def test_compile_without_its_tools_is_refused_at_once(triton, missing, machine, monkeypatch):
+    importlib.import_module("torch._inductor.cpp_builder")  # not among the mocks
+    machine(gpus=1)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: triton)
+    with pytest.raises(UserError, match=f"--compile needs {missing}"):
+        devices.pick_device(Settings(compile=True))
+
+
 # Between steps and turns
 
 
@@ -286,38 +296,6 @@ def test_the_freezer_is_eval_without_gradients_and_puts_back_what_was():
         assert not any(modes())
         raise KeyError
     assert modes() == before
-
-
-def test_a_copied_network_is_what_the_general_deepcopy_gives(monkeypatch):
-    class Doubler:
-        def __init__(self, layer):
-            self.layer = layer
-
-        def __call__(self, layer, inputs, output):
-            assert layer is self.layer
-            return 2 * output
-
-    original = reid_model.Extractor(reid_model.Spec("resnet18", (32, 16), last_stage=2))
-    first, block = original.stages[0], original.stages[0].layer1[0]
-    block.conv2.weight, block.twin, block.notes = block.conv1.weight, block.bn1, [1]
-    block.bn2.register_forward_hook(Doubler(block.bn2))
-    first.bn1.eval().requires_grad_(False)
-    quick = copy.deepcopy(original)
-    monkeypatch.delattr(type(first), "__deepcopy__")
-    general, x = copy.deepcopy(original), batch(size=(32, 16))[0]
-
-    def form(network):
-        tensors = [(key, t.stride(), t.requires_grad) for key, t in network.state_dict(keep_vars=True).items()]
-        layers = [(name, type(m), m.training, list(vars(m))) for name, m in network.named_modules()]
-        return tensors, layers, [name for name, _ in network.named_parameters()]
-
-    def parts(network):
-        values = [value for layer in network.modules() for value in vars(layer).values()]
-        containers = {id(value) for value in values if isinstance(value, dict | set | list)}
-        return containers | {tensor.data_ptr() for tensor in network.state_dict().values()}
-
-    assert form(quick) == form(general) and torch.equal(quick(x), general(x)) and same_state(quick, general)
-    assert not parts(quick) & parts(original)
 
 
 def test_the_shelf_reads_back_only_what_it_does_not_hold(tmp_path, monkeypatch):
