@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 import torch
 
+import ranks
 from checkpoint import RunFolder, _default_out, _how_to_resume, _opened
 from devices import _torch_as_at_start, fast_step, pick_device, precision_of
 from errors import Parser, UserError, _exit_status
@@ -30,7 +31,6 @@ from methods import METHODS, find_method, name_of, own_flags
 from networks import _check_can_work, _check_turn, _network_name, new_client, starting_extractor
 from plan import Plan, _completed_flags, check_data, load_and_show, make_plan
 from progress import say
-from ranks import connect, together
 from reid_model import place
 from settings import _Help, add_flags, add_own_flags, as_flag, restored
 from synthetic import demo_folders
@@ -53,7 +53,7 @@ def fit(
     method, started = plan.method, time.monotonic()
 
     # Model and data
-    with together(link):
+    with ranks.together(link):
         start = place(starting_extractor(method, plan.settings), device)
         _check_can_work(method, plan.settings, start)
         data = load_and_show(plan, link, device)
@@ -93,10 +93,10 @@ def dispatch(args: argparse.Namespace, on_round: OnRound | None = None) -> Any:
     named = given | ({"method": name_of(given["method"])} if "method" in given else {})
     s = restored(named)
     device = pick_device(s)
-    with connect(device, s.rank_timeout) as link, contextlib.ExitStack() as stack:
+    with ranks.connect(device, s.rank_timeout) as link, contextlib.ExitStack() as stack:
         trains = not (args.check or args.evaluate)
         folder = RunFolder(s.out or link.from_server(str(_default_out(args, s))), link.rank)
-        with together(link):
+        with ranks.together(link):
             if trains or (args.evaluate and s.out):
                 stack.enter_context(_opened(folder, trains, args.resume))
             places = {}
@@ -153,9 +153,11 @@ def given_flags(args: argparse.Namespace) -> dict[str, Any]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 the run failed, 2 a mistake that the message cures, 128 + N ended by signal N."""
     words, args = sys.argv[1:] if argv is None else argv, argparse.Namespace()
-    return _exit_status(
-        lambda: dispatch(make_parser(words).parse_args(words, args)), lambda: _how_to_resume(args, words)
-    )
+
+    def command() -> None:
+        dispatch(make_parser(words).parse_args(words, args))
+
+    return _exit_status(command, lambda: _how_to_resume(args, words))
 
 
 def train(on_round: OnRound | None = None, **flags: Any) -> Result:

@@ -78,7 +78,7 @@ def outcome(data, tmp_path, capsys):
         found = run.train(**quick | dict(sources=["a", "b"], target="t") | flags, out=tmp_path / str(next(numbers)))
         noted = re.findall(r"note: --([\w-]+) has no effect", capsys.readouterr().err)
         features = found.model(batch(size=found.model.spec.size)[0]).tolist()
-        curve = [(line["loss"], line.get("scores") or None) for line in metrics(found.out)]
+        curve = [(line["loss"], line.get("stm_moved"), line.get("scores") or None) for line in metrics(found.out)]
         return {name.replace("-", "_") for name in noted}, (features, found.scores, curve)
 
     return outcome
