@@ -34,7 +34,7 @@ from layouts import _pattern_of, read_domain
 from progress import say
 from reid_model import TrainedModel, load_model
 from scoring import Target, split_for_validation
-from settings import restored
+from settings import GROUP_OF, _shown, restored
 from stm import STM
 from tables import SAW, scores_in
 
@@ -209,7 +209,9 @@ def score_series(run: Run) -> dict[str, dict[int, float]]:
     """For each target, the scores of --eval-every and then the final one."""
     found: dict[str, dict[int, float]] = {}
     rounds = {line["round"]: line.get("scores", {}) for line in run.metrics}
-    for round, scores in (rounds | {run.settings.rounds: scores_in(run.result)}).items():
+    for round, scores in sorted(
+        (rounds | {run.result.get("round", run.settings.rounds): scores_in(run.result)}).items()
+    ):
         for target, score in scores.items():
             metric = "mAP" if "mAP" in score else "accuracy"
             found.setdefault(f"{metric} on {target}", {})[round] = score[metric]
@@ -259,11 +261,26 @@ def curves(run: Run) -> Any:
     return plot(panels | {f"Scores{mark_of(run)}": scores})
 
 
+def _labels(runs: Sequence[Run]) -> list[str]:
+    """What differs between the runs' commands, such as "dacs, lr 0.01"; or their folders, if that names two alike."""
+    commands = [run.result["command"] for run in runs]
+    settings = [run.result["settings"] | {"preset": run.result["command"]["preset"]} for run in runs]
+    given = dict.fromkeys(["method", *(name for command in commands for name in command["flags"])])
+    labels: list[list[str]] = [[] for _ in runs]
+    for name in ("preset", *(name for name in given if GROUP_OF.get(name) != "machine" or name == "precision")):
+        values = [each.get(name) for each in settings]
+        if len(set(map(str, values))) == 1:
+            continue
+        prefix = "" if name in ("preset", "method") else f"{name.replace('_', '-')} "
+        for label, value in zip(labels, values, strict=True):
+            label += [] if value is None else [prefix + _shown(value)]
+    choices = [[", ".join(label) or "default" for label in labels], [run.folder.resolve().name for run in runs]]
+    return next((names for names in choices if len(set(names)) == len(runs)), [str(run.folder) for run in runs])
+
+
 def overlay(runs: Sequence[Run]) -> Any:
     """The loss and the scores of several runs, with a colour for each."""
-    names = [run.folder.resolve().name for run in runs]
-    if len(set(names)) < len(names):
-        names = [str(run.folder) for run in runs]
+    names = _labels(runs)
     names = [name + mark_of(run) for name, run in zip(names, runs, strict=True)]
     panels: dict[str, dict[str, dict[int, float]]] = {}
     for name, run in zip(names, runs, strict=True):

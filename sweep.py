@@ -1,8 +1,9 @@
 """Run a grid of methods x targets x seeds, and print its table as Markdown, CSV and LaTeX.
 
+  python sweep.py --demo --seeds 1
   python sweep.py --grid dacs-table1
   python sweep.py --grid stablefdg-pacs --small --methods fedavg stablefdg --seeds 1 2
-  python sweep.py --methods fedpav dacs "dacs --lambda-au 0" --sources C2 C3 M --targets M C3
+  python sweep.py --methods fedpav dacs "DC=dacs --lambda-au 0" --sources C2 C3 M --targets M C3
   python sweep.py --methods fedpav fedstyle --sources MS C2 C3 --holdouts C2 C3
 
 Any other flag goes to run.py. Finished runs are skipped, broken ones are resumed, and a failure stops only its cell.
@@ -30,7 +31,8 @@ from grids import _PROTOCOLS, GRIDS, Column, Grid, Row, published_rows
 from methods import method_checksum
 from progress import say
 from settings import COUNT, GROUP_OF, WHOLE, Settings
-from tables import FORMATS, Result, Results, scores_in, tabulate
+from synthetic import DOMAINS
+from tables import _COSTS, _SCORES, FORMATS, Result, Results, scores_in, tabulate
 from tables import METRICS as METRICS
 
 ARITHMETIC = ("precision", "compile", "deterministic")  # the machine's flags that separate runs
@@ -47,17 +49,31 @@ def make_parser() -> Parser:
         choices=[*GRIDS, *_PROTOCOLS],
         help="a table of the papers, or a protocol of later ones; the next four flags replace parts of it",
     )
-    parser.add_argument("--methods", nargs="+", metavar="METHOD", help="the rows: methods, with any flags in quotes")
+    parser.add_argument(
+        "--methods", nargs="+", metavar="METHOD", help="the rows: a method each, or in quotes NAME=METHOD FLAGS"
+    )
     parser.add_argument("--sources", nargs="+", metavar="NAME", help="each column trains on these, less its target")
     scored = parser.add_mutually_exclusive_group()
     scored.add_argument("--targets", "--target", nargs="+", metavar="NAME", help="the columns")
     scored.add_argument("--holdouts", nargs="+", metavar="SOURCE", help="columns scored on held-out sources")
     parser.add_argument("--seeds", "--seed", nargs="+", type=WHOLE, default=[1, 2, 3], help="(default: 1 2 3)")
     parser.add_argument("--out", type=Path, default=Path("runs/sweep"), help="runs and tables (default: runs/sweep)")
+    parser.add_argument(
+        "--columns", nargs="+", choices=[*_SCORES, *_COSTS], default=(), help="(default: the usual scores, and seconds)"
+    )
     parser.add_argument("--jobs", type=COUNT, default=1, help="runs at a time (default: 1)")
     parser.add_argument("--table-only", action="store_true", help="run nothing, and tabulate what has finished")
     parser.add_argument("--drop-checkpoints", action="store_true", help="delete each finished run's checkpoint")
     return parser
+
+
+def _row_of(text: str, known: Mapping[str, Row]) -> Row:
+    """Of `METHOD FLAGS`, or of `NAME=METHOD FLAGS`. The = of a flag or of a file's path starts no name."""
+    name, equals, method = text.partition("=")
+    if not equals or " --" in name or Path(text.split(" --")[0].partition(".py")[0] + ".py").is_file():
+        name, method = "", text
+    row = known.get(f"--method {method.strip()}", Row(text, f"--method {method.strip()}"))
+    return row._replace(name=name.strip() or row.name)
 
 
 def make_grid(args: argparse.Namespace, small: bool) -> tuple[Grid, dict[tuple[Row, Column], str]]:
@@ -67,7 +83,8 @@ def make_grid(args: argparse.Namespace, small: bool) -> tuple[Grid, dict[tuple[R
     with_figures = published_rows(args.grid) if args.grid in GRIDS else []
     if args.methods:
         known = {row.flags: row for row in with_figures if row.source is None}
-        rows = [known.get(f"--method {text}", Row(text, f"--method {text}")) for text in dict.fromkeys(args.methods)]
+        rows = [_row_of(text, known) for text in dict.fromkeys(args.methods)]
+        with_figures = [*with_figures, *rows]
     elif small:  # a ViT has no small form
         rows = [row for row in rows if "vit" not in row.flags.split()]
     if args.sources and targets:
@@ -302,7 +319,11 @@ def check_same_data(used: Iterable[tuple[Path, Result, str]]) -> None:
 
 
 def sweep(args: argparse.Namespace, common: list[str]) -> int:
-    grid, published = make_grid(args, "--small" in common or "--medium" in common)
+    if "--demo" in common:  # its own domains, with the last as the target
+        args.sources = args.sources or list(DOMAINS)
+        args.targets = args.targets or (None if args.holdouts else args.sources[-1:])
+        args.methods = args.methods or (None if args.grid else ["fedpav", "dacs"])
+    grid, published = make_grid(args, not {"--demo", "--small", "--medium"}.isdisjoint(common))
     if args.grid in _PROTOCOLS:
         common = [*_PROTOCOLS[args.grid].flags.split(), *common]
     seeds, shares = list(dict.fromkeys(args.seeds)), common_flags(grid.rows, common)
@@ -329,7 +350,7 @@ def sweep(args: argparse.Namespace, common: list[str]) -> int:
         results[row, column].append(finished[folder] | scores_in(finished[folder])[column.target])
     for folder in set(folders.values()) if args.drop_checkpoints else ():
         drop_checkpoint(folder)
-    table = tabulate(grid, results, published, len(seeds))
+    table = tabulate(grid, results, published, len(seeds), args.columns)
     for suffix, render in FORMATS.items():
         with atomic(args.out / f"{args.grid or 'table'}.{suffix}") as file:
             file.write(render(table).encode())

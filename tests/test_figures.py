@@ -165,3 +165,18 @@ def test_a_run_needs_no_checkpoint_and_its_data_may_move(classifier, tmp_path, c
     assert figures.main(words(folder, "--data-dir", classifier.parent / "data")) == 0
     assert {path.stem for path in (folder / "figures").iterdir()} == {"tsne", "curves", "matches"}
     assert figures.main([str(folder), "--only", "stylised"]) == figures.main([str(folder / "absent")]) == 2
+
+
+def test_overlaid_runs_are_labelled_by_what_differs_between_them(both, tmp_path):
+    changes = [{}, {"method": "a$b$.py", "threads": 2}, {"lr": 0.5, "seed": 7}]
+    for number, change in enumerate(changes):
+        found = result(both)
+        found["settings"] |= change
+        found["command"]["flags"] |= change
+        (folder := tmp_path / str(number)).mkdir()
+        (folder / "result.json").write_text(json.dumps(found))
+        (folder / "metrics.jsonl").write_text((both / "metrics.jsonl").read_text())
+    method, lr = (result(both)["settings"][name] for name in ("method", "lr"))
+    (box,) = figures.overlay([figures.Run(tmp_path / name, None) for name in "012"]).legends
+    expected = [f"{method}, lr {lr}, seed 1", f"a$b$.py, lr {lr}, seed 1", f"{method}, lr 0.5, seed 7"]
+    assert [text.get_text() for text in box.get_texts()] == expected

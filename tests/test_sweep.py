@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import statistics
 import zlib
 from dataclasses import asdict
@@ -296,3 +297,44 @@ def test_notes_become_footnotes():
     made = [["Method", tables.NOTES], ["a", "L_div"], ["b", ""], ["c", "L_div"]]
     assert tables.as_markdown(made).endswith("| a | (1) |\n| b |  |\n| c | (1) |\n\n(1) L\\_div\n")
     assert tables.as_latex(made).endswith("c & (1) \\\\\n\\hline\n\\end{tabular}\n\\par (1) L\\_div\n")
+
+
+def test_a_row_takes_a_display_name_and_shares_its_run(fake, out, tmp_path):
+    (file := tmp_path / "lr=1.py").write_text(OWN)
+    assert fake("--methods", "dacs --lr=0.1", file.as_posix()) == 0
+    assert table(out)["Method"] == ["dacs --lr=0.1", file.as_posix()]
+    assert fake("--methods", "DACS (low rate) = dacs --lr=0.1", f"Ours={file.as_posix()}") == 0 and not fake.started
+    assert table(out)["Method"] == ["DACS (low rate)", "Ours"]
+    sweep.main(words("--grid", "dacs-table2", "--methods", "Theirs=dacs", "--table-only", "--out", out))
+    assert table(out, "dacs-table2")["MS+C2+C3 to M published"] == ["36.3/61.2"]
+
+
+def test_columns_are_asked_for_and_a_run_that_lacks_one_says_so(fake, out):
+    assert fake("--methods", "fedpav", "dacs") == 0
+    folder = RunFolder(fake.started[1]["out"]).path
+    found = result(folder) | {"uploaded_bytes": 1234}
+    found["targets"]["t"]["mINP"] = 4.25
+    (folder / "result.json").write_text(json.dumps(found))
+    assert fake("--methods", "fedpav", "dacs", "--columns", "mINP", "uploaded_bytes") == 0
+    assert [*table(out).items()][1:] == [
+        ("t mINP", ["missing", "4.2"]),
+        ("Uploaded bytes per run", ["missing", "1234"]),
+    ]
+
+
+def test_latex_has_booktabs_rules_and_each_columns_best_in_bold():
+    made = [
+        ["Method", "t mAP", "t published", "Seconds per run"],
+        ["1st", "9.5 ± 3.0", "80", "100"],
+        ["b", "10.0 ± 0.1", "70", "20"],
+        ["c", f"30.0{tables.SAW}", "", "20"],
+        ["d", "missing", "", ""],
+    ]
+    lines = tables.FORMATS["tex"](made).splitlines()
+    assert [lines[i] for i in (1, 3, -2)] == [r"\toprule", r"\midrule", r"\bottomrule"]
+    assert [re.findall(r"textbf\{(.*?)\}", line) for line in lines[4:8]] == [[], [r"10.0 $\pm$ 0.1", "20"], ["20"], []]
+
+
+def test_the_demo_needs_no_other_flag(out):
+    assert sweep.main(words("--demo", "--table-only", "--out", out)) == 1
+    assert table(out)["Method"] == ["fedpav", "dacs"] and "demo-park mAP" in table(out)
