@@ -337,4 +337,4 @@ def test_latex_has_booktabs_rules_and_each_columns_best_in_bold():
 
 def test_the_demo_needs_no_other_flag(out):
     assert sweep.main(words("--demo", "--table-only", "--out", out)) == 1
-    assert table(out)["Method"] == ["fedpav", "dacs"] and "demo-park mAP" in table(out)
+    assert table(out)["Method"] == ["fedpav", "dacs"] and "demo-dusk mAP" in table(out)
