@@ -340,7 +340,9 @@ class FedTM(Client):
     def parts(cls, settings: Settings) -> dict[str, Any]:
         if settings.task != "reid":
             raise UserError(f"--method {settings.method} matches pairs of people, so it is for re-ID. Choose another.")
-        matcher = tuple(getattr(settings, f"matcher_{name}") for name in ("width", "layers", "hidden"))
+        if settings.prototypes:
+            raise UserError(f"--method {settings.method} has a loss of its own. Drop --prototypes.")
+        matcher = settings.matcher_width, settings.matcher_layers, settings.matcher_hidden
         return dict(matcher=matcher, cosine=True, neck=False, gem=1.0, flip_test=False, whiten=False, feature_scale=1.0)
 
     def batches(self, site: Site, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
@@ -363,7 +365,7 @@ class FedTM(Client):
         count, any_camera = s.batch_size // s.instances, np.zeros_like(site.cameras)
         chosen = graph_sampler(match, site.classes, count, site.steps, rng)
         for x, y in site.batches(rng, identity_batches(site.labels, any_camera, count, s.instances, rng, chosen)):
-            yield normalise(_distort(unnormalise(x))) if s.distort else x, y  # type: ignore[attr-defined]
+            yield normalise(_distort(unnormalise(x))) if s.distort else x, y
 
     @property
     def lr(self) -> float:

@@ -31,7 +31,7 @@ from progress import Progress, say
 from ranks import last_common_round, together
 from reid_model import Extractor, TrainedModel, load_model, save_model
 from scoring import Target, describe
-from settings import GROUP_OF, Settings, _clashes, _set_apart, differences
+from settings import GROUP_OF, Settings, _check_ranking, _clashes, _set_apart, differences
 
 Line = dict[str, Any]  # of metrics.jsonl
 
@@ -342,8 +342,9 @@ def evaluate_saved(
 ) -> Result:
     """`place` is the target's name or folder, and `more_places` are those of further targets."""
     model, domains, scores = load_model(path, device, method), [], {}
-    if s.camera_norm and model.spec.task != "reid":
-        raise UserError("--camera-norm is for re-ID: a classification set has no cameras. Drop the flag.")
+    _check_ranking(s, model.spec.task, model.matcher is not None)
+    if model.matcher is None and s.shortlist != Settings.shortlist:
+        say("note: --shortlist has no effect on a model without a matcher")
     for name, where in zip((s.target or place, *s.more_targets), (place, *more_places), strict=True):
         domain = read_domain(where, Path(s.data_dir), model.spec.task, s.cuhk03, _pattern_of(name, s.name_pattern))
         if domain.task != model.spec.task:
@@ -357,7 +358,7 @@ def evaluate_saved(
     for domain in domains:
         loader = Loader(s, model.spec.size)
         loader.centre_crop = model.spec.centre_crop
-        target = Target(domain, loader, model.classes, s.any_camera, s.camera_norm, random_splits=s.splits)
+        target = Target(domain, loader, model.classes, s.any_camera, s.camera_norm, s.rerank, s.splits, s.shortlist)
         say(f"scored on {domain}")
         scores[domain.name] = target.score(model)
         after = "" if model.round is None else f" (round {model.round})"

@@ -72,6 +72,8 @@ SNR = "Ours has a triplet loss and weighs the causality loss by 0.01; the author
 SNR_DACS = "Ours is the paper's DACS step; the authors' has no L_div, and standardises each pixel over the batch."
 JOINT = "Ours takes 600 pooled batches a round; the authors' takes 200 steps, each on one batch from every source."
 VIT = "Ours has torchvision's ViT and a neck; the authors' has ImageNet-21k weights, drop-path and no neck."
+_FED_TM = "The authors released no code for this row; docs/differences.md says what we had to choose."
+_TM, _TM_DACS = "--method transmatcher --shortlist 0", "--method dacs+transmatcher --shortlist 0"
 
 ABLATED = [column("MS C2 C3", "M"), column("MS M C2", "C3")]
 BASELINE = Row("Baseline", "--method fedpav", "25.4/49.4 22.5/24.3", note=FEDPAV)
@@ -132,6 +134,13 @@ GRIDS = {
             Row("FedPav", "--method fedpav", "24.8/48.6 25.8/50.4 19.9/18.5 21.4/24.5", note=FEDPAV),
             Row("SNR", "--method snr", "29.1/54.0 29.8/54.8 20.4/21.0 26.1/26.5", note=SNR),
             Row("DACS", "--method dacs", "31.8/56.6 32.0/57.1 23.8/25.4 27.9/30.5", note=DACS),
+        ],
+    ),
+    "dacs-transmatcher": Grid(  # Table 2 of the supplement, less its mean of the single sources
+        [column("MS C3 C2", "M"), column("C2 C3 M", "MS"), column("MS C2 M", "C3")],
+        [
+            Row("Fed-TM", _TM, "46.5/74.2 16.4/45.8 41.3/48.0", note=_FED_TM),
+            Row("Fed-TM-DACS", _TM_DACS, "52.4/80.9 20.8/54.7 43.2/50.2", note=_FED_TM),
         ],
     ),
     "stablefdg-pacs": leave_one_out(

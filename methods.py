@@ -32,6 +32,12 @@ class DACSSNR(DACS, baselines.SNR):
     fixed_step = True
 
 
+class _DACSFedTM(baselines.FedTM, DACS):
+    """DACS's step, with the matcher's loss as L_loc, and a classifier for the entropies."""
+
+    _classifies = True
+
+
 METHODS: dict[str, type[Client]] = {
     "fedpav": Client,
     "fedavg": Client,
@@ -55,6 +61,8 @@ METHODS: dict[str, type[Client]] = {
     "dsu": baselines.DSU,
     "snr": baselines.SNR,
     "dacs+snr": DACSSNR,
+    "transmatcher": baselines.FedTM,
+    "dacs+transmatcher": _DACSFedTM,
     "feddg": baselines.FedDG,
     "fedsr": baselines.FedSR,
 }

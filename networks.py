@@ -21,7 +21,7 @@ from methods import METHODS, find_method, method_checksum, own_flags
 from progress import say
 from recipe import PrototypeModel, WithPrototypes, _mine
 from reid_model import Extractor, Model, Spec, TrainedModel, place
-from settings import GROUP_OF, Settings, _for_method, _set_apart, restored
+from settings import GROUP_OF, Settings, _check_ranking, _for_method, _set_apart, restored
 from stablefdg import StableFDG
 from weights import pretrained_extractor
 
@@ -50,6 +50,7 @@ def starting_extractor(method: type[Client], s: Settings) -> Extractor:
 
 def _check_can_work(method: type[Client], s: Settings, start: Extractor) -> None:
     """Refuse a method that would train as the plain client in this run, under another name."""
+    _check_ranking(s, s.task, start.matcher is not None)
     stages = len(start.stages)
     restyles = issubclass(method, MixStyle) or (issubclass(method, StableFDG) and s.explore)
     if stages == 1 and (restyles or issubclass(method, SNR)):

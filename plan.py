@@ -156,8 +156,12 @@ def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks:
     has_cuhk03 = any(domain.layout.startswith("CUHK03") for domain in domains)
     halved = any(_random_halves(domain, 1) for domain in domains if domain.name not in s.sources)
     pad = round(10 * s.size[0] / 256) if s.pad is None else s.pad
+    parts = method.parts(_for_method(s))
     rules = [  # (whether it holds, in words, the flags)
-        (True, f"on --method {s.method}", " ".join([*others, *method.parts(_for_method(s))])),
+        (True, f"on --method {s.method}", " ".join([*others, *parts])),
+        ("matcher" in parts, f"on --method {s.method}", "margin"),
+        ("matcher" not in parts, f"on --method {s.method}", "shortlist"),
+        (method is METHODS["transmatcher"], f"on --method {s.method}", "label_smoothing"),
         (s.rounds == 0, "with --rounds 0", of_groups("augmentation") + " lr iters epochs momentum weight_decay clip"),
         (s.task != "reid", "in classification", "instances margin cosine neck any_camera"),
         (not has_cuhk03 and ranks == 1, "without a copy of CUHK03 that names its protocol", "cuhk03"),
@@ -175,8 +179,8 @@ def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks:
         (not s.explore and not issubclass(method, MixStyle), "with --no-explore", "alpha oversample style_stages"),
         (s.oversample == 0, "with --oversample 0", "alpha"),
         (s.eval_every > s.rounds, f"in {s.rounds} rounds", "eval_every"),
-        (not (s.scored_on or s.score_sources or s.validate), "in a run that is not scored", "eval_every"),
-        (not (s.scored_on or s.score_sources), "in a run that is not scored", "camera_norm"),
+        (not (s.scored_on or s.score_sources or s.validate), "in a run that is not scored", "eval_every shortlist"),
+        (not (s.scored_on or s.score_sources), "in a run that is not scored", "camera_norm rerank"),
         (not halved, "without a re-ID target that lacks a split of its own", "splits"),
         (ranks == 1, "without torchrun", "rank_timeout"),
         (s.device == "cpu" or not torch.cuda.is_available(), "off CUDA", "deterministic"),
@@ -306,14 +310,18 @@ def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
     if emptied := [plan.sources[i].name for i, split in splits.items() if not split.samples]:
         raise UserError(f"{some(emptied)} has no usable training images. --check lists the problems.")
     targets = [
-        Target(domain, loader, plan.classes, s.any_camera, s.camera_norm, random_splits=s.splits)
+        Target(domain, loader, plan.classes, s.any_camera, s.camera_norm, s.rerank, s.splits, s.shortlist)
         for domain in plan.targets
     ]
-    source_tests = [Target(domain, loader, plan.classes, s.any_camera, s.camera_norm) for domain in tests if domain]
+    source_tests = [
+        Target(domain, loader, plan.classes, s.any_camera, s.camera_norm, s.rerank, shortlist=s.shortlist)
+        for domain in tests
+        if domain
+    ]
     checksums = {f"source {i + 1}": split.checksum() for i, split in splits.items()}
     for number, each in enumerate(targets, 1):
         checksums["target" if number == 1 else f"target {number}"] = sum(split.checksum() for split in each.splits)
-    validation = [Target(domain, loader, plan.classes, s.any_camera) for domain in held.values()]
+    validation = [Target(domain, loader, plan.classes, s.any_camera, shortlist=s.shortlist) for domain in held.values()]
     for i, each in zip(held, validation, strict=True):
         checksums[f"source {i + 1}"] += sum(split.checksum() for split in each.splits)
         plan.sources[i].unreadable += each.domain.unreadable

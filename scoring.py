@@ -13,8 +13,10 @@ from torch import Tensor
 from data import Loader
 from domain import Domain, Sample, _random_halves
 from errors import DIVERGED, UserError, some
-from evaluate import Distances, accuracy, cmc_map_from, euclidean, k_reciprocal, standardise_by_camera
+from evaluate import Distances, accuracy, cmc_map_from, euclidean, k_reciprocal, shortlisted, standardise_by_camera
+from images import Images
 from reid_model import TrainedModel
+from transmatcher import SHORTLIST
 
 _Positions = tuple[list[int], list[int]]  # of the queries and of the gallery, among a target's samples
 
@@ -50,8 +52,10 @@ class Target:
         camera_norm: bool = False,
         rerank: bool = False,
         random_splits: int = 0,
+        shortlist: int = SHORTLIST,
     ) -> None:
         self.domain, self.any_camera, self.camera_norm, self.rerank = domain, any_camera, camera_norm, rerank
+        self.shortlist = shortlist
         self.pixels: dict[str, str] = {}  # each file's checksum
         names = ("query", "gallery") if domain.task == "reid" else ("test",)
         self.check(names, classes)
@@ -116,22 +120,26 @@ class Target:
             labels = [sample.label for sample in self.samples]
             overall, per_class = accuracy(model.classify(self.splits[0].images), labels)
             return {"accuracy": 100 * overall, "per_class": {name: 100 * part for name, part in per_class.items()}}
-        features = [model.embed(split.images) for split in self.splits]
-        # With room for the distances. A cosine model divides a feature by its length, and gets 0 if that overflows.
-        squares = 16 * torch.cat([torch.linalg.vector_norm(part, dim=1) for part in features]).square()
-        if not squares.isfinite().all() or (model.spec.cosine and not squares.all()):
-            raise UserError(DIVERGED)
-        if self.halves:
-            joined = torch.cat(features)
-            score = _averaged([self._ranked(model, [joined[side] for side in half], half) for half in self.halves])
-        else:
-            everything, queries = list(range(len(self.samples))), len(features[0])
-            score = self._ranked(model, features, (everything[:queries], everything[queries:]))
+        everything, queries = list(range(len(self.samples))), len(self.splits[0].samples)
+        parts = self.halves or [(everything[:queries], everything[queries:])]
+        features = self._features(model) if model.matcher is None else []
+        scores = [self._ranked(model, features, positions) for positions in parts]
+        score = _averaged(scores) if self.halves else scores[0]
+        if model.matcher is not None:  # 0 says that every pair was matched
+            score["shortlist"] = self.shortlist if self.shortlist < len(parts[0][1]) else 0
         if self.camera_norm or self.rerank:
             score["saw_target_images"] = True
         if self.rerank:
             score["reranked"] = True
         return score
+
+    def _features(self, model: TrainedModel) -> list[Tensor]:
+        features = [model.embed(split.images) for split in self.splits]
+        # With room for the distances. A cosine model divides a feature by its length, and gets 0 if that overflows.
+        squares = 16 * torch.cat([torch.linalg.vector_norm(part, dim=1) for part in features]).square()
+        if not squares.isfinite().all() or (model.spec.cosine and not squares.all()):
+            raise UserError(DIVERGED)
+        return features
 
     def _ranked(self, model: TrainedModel, features: list[Tensor], positions: _Positions) -> dict[str, Any]:
         labels = [[self.samples[i].label for i in side] for side in positions]
@@ -142,12 +150,32 @@ class Target:
 
     def _distances(self, model: TrainedModel, features: list[Tensor], positions: _Positions) -> Distances:
         """They are made without the identities."""
-        query, gallery = features
+        if model.matcher is not None:
+            images = [split.images for split in self.splits]
+            if self.halves:
+                images = [model._opened([self.samples[i].path for i in side]) for side in positions]
+            return _matched(model, images[0], images[1], self.shortlist)
+        query, gallery = [torch.cat(features)[side] for side in positions] if self.halves else features
         if self.camera_norm:
             recorded = [self.samples[i].camera for side in positions for i in side]
             standardised = standardise_by_camera(torch.cat([query, gallery]), recorded)
             query, gallery = model.spec.scaled(standardised).split([len(query), len(gallery)])
         return k_reciprocal(query, gallery) if self.rerank else euclidean(query, gallery)
+
+
+def _matched(model: TrainedModel, queries: Images, gallery: Images, shortlist: int) -> Distances:
+    """By the model's matcher, of every pair if `shortlist` is 0."""
+
+    def finite(values: Tensor) -> Tensor:
+        if not values.sum(1).isfinite().all():
+            raise UserError(DIVERGED)
+        return values
+
+    if not 0 < shortlist < len(gallery):
+        scores = finite(model.match(queries, gallery))
+        return lambda rows: -scores[rows]
+    vectors = finite(model.embed(queries)), finite(model.embed(gallery))
+    return shortlisted(*vectors, lambda lists: finite(model.match(queries, gallery, lists)), shortlist)
 
 
 def _averaged(scores: list[dict[str, Any]]) -> dict[str, Any]:
@@ -168,6 +196,8 @@ def describe(score: dict[str, Any]) -> str:
     if score.get("saw_target_images"):
         how = "re-ranked" if score.get("reranked") else "standardised per camera"
         skipped += f"  ({how}, so it has seen the target's unlabelled images)"
+    if score.get("shortlist"):
+        skipped += f"  (shortlists of {score['shortlist']:,} were matched)"
     shown = {name: f"{score[name]:.1f}" for name in ("mAP", "rank1", "rank5", "rank10")}
     if score.get("std"):
         shown = {name: f"{mean} +- {score['std'][name]:.1f}" for name, mean in shown.items()}

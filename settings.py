@@ -11,12 +11,13 @@ from dataclasses import asdict, dataclass, field, fields, make_dataclass, replac
 from typing import Any
 
 from backbones import BACKBONES, backbone_of
-from baselines import MOON, FedProx
+from baselines import MOON, FedProx, FedTM
 from dacs import DACS
 from errors import UserError
 from federated import CHOICES, Client, Config
 from reid_model import Spec, map_size
 from stablefdg import StableFDG
+from transmatcher import SHORTLIST
 
 
 def number(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
@@ -83,7 +84,7 @@ class Settings:
     any_camera: bool = flag("data", False, "count matches from the query's own camera, for single-camera data")
     skip_bad: bool = flag("data", False, "skip and count images that are unreadable or whose names can't be parsed")
 
-    method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedstyle2, fedpav, fedavg, dacs-authors, fedpav-authors, stablefdg-authors, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, feddg, fedsr, or your own FILE.py[:Class]")
+    method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedstyle2, fedpav, fedavg, dacs-authors, fedpav-authors, stablefdg-authors, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, transmatcher, dacs+transmatcher, feddg, fedsr, or your own FILE.py[:Class]")
     backbone: str = flag("model", Spec.backbone, ", ".join(BACKBONES) + ", or timm:NAME", metavar="NAME")
     weights: str = flag("model", "imagenet", "imagenet (torchvision's V1), a .pth or .safetensors file, a Hugging Face name, or none", shown="imagenet; none for tiny and convnet")
     size: tuple[int, int] = flag("model", Spec.size, "image height and width", type=number(int, 16, 2048), nargs=2, metavar=("H", "W"))
@@ -94,7 +95,7 @@ class Settings:
     batch_size: int = flag("training", 64, "images per step", type=number(int, 2, 65_536))
     instances: int = flag("training", 4, "images per identity in a re-ID batch", type=number(int, 2, 32_768))
     lr: float = flag("training", Config.lr, "the learning rate", type=POSITIVE)
-    milestones: tuple[int, ...] = flag("training", Config.milestones, "the learning rate is halved after each of these rounds", type=number(int, 1, 1_000_000), nargs="*", metavar="ROUND")
+    milestones: tuple[int, ...] = flag("training", Config.milestones, "the learning rate is halved after each of these rounds; transmatcher divides it by 10", type=number(int, 1, 1_000_000), nargs="*", metavar="ROUND")
     momentum: float = flag("training", Config.momentum, "SGD's momentum", type=number(float, 0, 0.999))
     weight_decay: float = flag("training", Config.weight_decay, "weight decay", type=WEIGHT)
     clip: float = flag("training", Config.clip, "clip gradients to this norm; 0 does not clip", type=WEIGHT)
@@ -171,6 +172,12 @@ class Settings:
     name_pattern: tuple[str, ...] = flag("data", (), 'where the labels stand in a path, as in "{camera}/{identity}_*"; NAME=PATTERN is for one domain', nargs="+", action="extend", metavar="PATTERN", shown="from the layout")
     with_test: bool = flag("data", False, "train on each source's test images too")
     splits: int = flag("scoring", 0, "score a re-ID target that has no split of its own, such as VIPeR, on N random halves", type=number(int, 0, 1000), metavar="N", shown="on all of it")
+    rerank: bool = flag("scoring", False, "k-reciprocal re-ranking; this uses the target's unlabelled images, and the score is marked so")
+    shortlist: int = flag("scoring", SHORTLIST, "a matcher sees only this many gallery images for a query, the nearest by a vector; 0 matches every pair", type=WHOLE, metavar="K")
+    matcher_width: int = _beside(FedTM, "matcher_width", "transmatcher")
+    matcher_layers: int = _beside(FedTM, "matcher_layers", "transmatcher")
+    matcher_hidden: int = _beside(FedTM, "matcher_hidden", "transmatcher")
+    distort: bool = _beside(FedTM, "distort", "transmatcher")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -191,7 +198,7 @@ GROUP_OF = {setting.name: setting.metadata["group"] for setting in fields(Settin
 METHOD_GROUPS = ("dacs", "stablefdg", "fedprox", "moon")  # their flags matter to those methods alone
 # What may differ when a run is resumed. The data is compared by its contents, so its names and place are free too.
 FREE = {name for name, group in GROUP_OF.items() if group == "machine"} | {"sources", "target", "data_dir", "skip_bad"}
-FREE |= {"more_targets", "eval_every", "score_sources", "camera_norm"}
+FREE |= {"more_targets", "eval_every", "score_sources", "camera_norm", "rerank", "shortlist"}
 FREE |= {"name_pattern", "splits"}
 # A method's own flag may have the name of a newer built-in one, unless every client reads that. Both then exist, and
 # the method's is stored with an underscore after its name.
@@ -398,6 +405,15 @@ def resolve(
     return validated(restored(values))
 
 
+def _check_ranking(s: Settings, task: str, matcher: bool = False) -> None:
+    """The flags that work on a re-ID model's features."""
+    for name in ("camera_norm", "rerank"):
+        if getattr(s, name) and task != "reid":
+            raise UserError(f"{as_flag(name)} is for re-ID, and classes have no cameras or gallery. Drop the flag.")
+        if getattr(s, name) and matcher:
+            raise UserError(f"{as_flag(name)} works on features, and this model ranks by its matcher. Drop the flag.")
+
+
 def validated(s: Settings) -> Settings:
     if s.per_round > s.clients:
         raise UserError(
@@ -413,8 +429,7 @@ def validated(s: Settings) -> Settings:
     for name, used in {"last_stage": s.last_stage < 4, "instance_norm": s.instance_norm}.items():
         if used and not backbone_of(s.backbone).convolutional:
             raise UserError(f"{as_flag(name)} is for convolutional backbones. Drop it with --backbone {s.backbone}.")
-    if s.task != "reid" and s.camera_norm:
-        raise UserError("--camera-norm is for re-ID: a classification set has no cameras. Drop the flag.")
+    _check_ranking(s, s.task)
     if s.freeze >= s.last_stage:
         raise UserError(f"--freeze {s.freeze} leaves none of the {s.last_stage} stages to train. Lower it.")
     if s.prototypes and s.task != "reid":

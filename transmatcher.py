@@ -150,7 +150,8 @@ def _match(matcher: Matcher, queries: _Reader, gallery: _Reader, Q: int, G: int,
         if lists.ndim != 2 or len(lists) != Q or lists.is_floating_point() or ((lists < 0) | (lists >= G)).any():
             raise ValueError(f"lists must hold a row for each of {Q} queries, of whole numbers from 0 to {G - 1}")
     shape = matcher.positions, len(matcher.layers) * matcher.width
-    at_once = max(int(_HELD_BYTES / (shape[0] * shape[1] * weight.element_size())), 1)
+    budget = _HELD_BYTES / 2 if lists is None else _HELD_BYTES  # the scores of every pair need room too
+    at_once = max(int(budget / (shape[0] * shape[1] * weight.element_size())), 1)
     buffer = weight.new_empty(min(at_once, Q), *shape)
     scores = weight.new_empty(Q, G if lists is None else lists.shape[1])
     for first in range(0, Q, at_once):

@@ -192,17 +192,21 @@ def test_every_hook_is_called_on_every_method(base, train):
 
 @pytest.mark.parametrize("base", CLASSES, ids=CLASSES.values())
 def test_hooks_decide_the_update_of_every_method(base):
+    def last_weight(client):
+        matcher = client.model.extractor.matcher
+        return client.model.classifier.weight if matcher is None else matcher.norm.weight
+
     def stepped(**hooks):
         client = client_of(type("Hooked", (base,), hooks), momentum=0.0, weight_decay=0.0, lr=0.5, clip=0.0)
-        before = client.model.classifier.weight.detach().clone()
+        before = last_weight(client).detach().clone()
         client.step(*batch())
-        return client.model.classifier.weight.detach() - before
+        return last_weight(client).detach() - before
 
     def penalised(self, x, y):
-        return base.loss(self, x, y) + 3 * self.model.classifier.weight.sum()
+        return base.loss(self, x, y) + 3 * last_weight(self).sum()
 
     def constant(self):
-        self.model.classifier.weight.grad.fill_(2)
+        last_weight(self).grad.fill_(2)
 
     def frozen(cls, extractor, settings):
         extractor.stages[0].requires_grad_(False)

@@ -26,6 +26,9 @@ from style import style_of
 def test_every_method_trains_and_resumes_to_the_same_bits(method, task, request, tmp_path):
     flags = [*request.getfixturevalue(task), "--method", method, "--clients", 3, "--per-round", 2]
     whole, parts = tmp_path / "whole", tmp_path / "parts"
+    if task != "reid" and "transmatcher" in method:  # it matches people, and has no classes to predict
+        assert main(flags, "--out", whole) == 2
+        return
     assert main(flags, "--rounds", 3, "--out", whole) == 0
     assert main(flags, "--rounds", 2, "--out", parts) == 0
     assert not same_state(weights(whole), weights(parts))

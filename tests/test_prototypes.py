@@ -97,7 +97,7 @@ def test_without_a_neck_the_feature_is_the_pooled_map(reid, out):
     assert_close(model(x), model.extractor.maps(x).mean((2, 3)))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if "transmatcher" not in name])  # it has its own loss
 def test_every_method_takes_the_ingredients(method):
     client = client_of(method, **INGREDIENTS)
     stages = client.model.extractor.stages

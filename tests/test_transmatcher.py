@@ -1,14 +1,21 @@
-"""TransMatcher's pieces."""
+"""TransMatcher's pieces, its two methods, and the flags that change a ranking."""
 
 import numpy as np
 import pytest
 import torch
+from helpers import batch, client_of, main, refused, result, same_state
 from PIL import Image
 
+import run
 import transmatcher
 from augment import _distort
 from errors import UserError
-from reid_model import Extractor, Spec, TrainedModel
+from evaluate import cmc_map_from, k_reciprocal
+from federated import Turn
+from layouts import read_domain
+from methods import METHODS
+from reid_model import Extractor, Spec, TrainedModel, load_model
+from settings import resolve
 from transmatcher import Encoder, Matcher, graph_sampler, pair_loss
 
 
@@ -72,9 +79,9 @@ def test_a_batch_is_an_anchor_and_its_nearest(classes, steps, asked):
     batches = list(graph_sampler(match, classes, 4, steps, np.random.default_rng(1)))
     assert [(len(candidates), anchors) for candidates, anchors in calls] == asked and len(batches) == steps
     first = batches[: min(steps, classes)]
-    assert len({batch[0] for batch in first}) == len(first)
-    for batch in first:
-        assert list(batch) == sorted(calls[0][0], key=lambda other: abs(place[other] - place[batch[0]]))[:4]
+    assert len({people[0] for people in first}) == len(first)
+    for people in first:
+        assert list(people) == sorted(calls[0][0], key=lambda other: abs(place[other] - place[people[0]]))[:4]
 
 
 def test_distortion_keeps_greys_grey_and_covers_a_square():
@@ -119,3 +126,93 @@ def test_a_plain_model_has_no_matcher():
     model = TrainedModel(Extractor(Spec("tiny", (16, 16))))
     with pytest.raises(UserError, match="no matcher"):
         model.match([], [])
+
+
+SMALL = dict(matcher_width=8, matcher_hidden=8)
+
+
+@pytest.mark.parametrize("method", ["transmatcher", "dacs+transmatcher"])
+def test_the_defaults_are_its_authors(method):
+    s = resolve({"sources": ["a"]}, method_defaults=METHODS[method].defaults)
+    assert (s.backbone, s.last_stage, s.size, s.batch_size, s.instances) == ("resnet50-ibn-b", 3, (384, 128), 64, 4)
+    assert (s.matcher_width, s.matcher_layers, s.matcher_hidden) == (512, 3, 2048)
+    assert (s.lr, s.rounds, s.milestones, s.clip, s.pad) == (0.005, 15, (10,), 4, 10)
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_a_pretrained_backbone_learns_slowly_and_keeps_its_statistics(pretrained):
+    client = client_of("transmatcher", turn=Turn(10), lr=1.0, milestones=(10,), **SMALL)
+    client.model.pretrained = pretrained
+    client.train().begin({})
+    stages, groups = client.model.extractor.stages, client.optimizer.param_groups
+    assert [group["lr"] for group in groups] == pytest.approx([0.1, 0.01 if pretrained else 0.1])
+    assert set(groups[1]["params"]) == set(stages.parameters()) and all(group["nesterov"] for group in groups)
+    before = {name: value.clone() for name, value in stages.named_buffers()}
+    client.step(*batch())
+    assert same_state(dict(stages.named_buffers()), before) == pretrained
+
+
+def test_the_networks_and_the_matchers_gradients_are_clipped_apart():
+    client = client_of("transmatcher", torch.float64, lr=1.0, momentum=0.0, weight_decay=0.0, clip=1e-3, **SMALL)
+    weights = dict(client.model.extractor.named_parameters())
+    before = {name: weight.detach().clone() for name, weight in weights.items()}
+    client.step(*batch(torch.float64))
+    for matcher in (False, True):
+        moves = [(weights[name] - before[name]).flatten() for name in weights if ("matcher" in name) == matcher]
+        assert torch.cat(moves).norm().item() == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_dacss_classifier_learns_and_teaches_the_network_nothing():
+    plain, dacs = (client_of(name, turn=Turn(0), clip=0.1, **SMALL) for name in ("transmatcher", "dacs+transmatcher"))
+    dacs.model.load_state_dict(plain.model.state_dict())
+    plain.step(*batch()), dacs.step(*batch())
+    assert same_state(plain.model.extractor, dacs.model.extractor)
+    assert not same_state(plain.model.classifier, dacs.model.classifier)
+
+
+@pytest.fixture(scope="module")
+def trained(reid, tmp_path_factory):
+    out = tmp_path_factory.mktemp("matched")
+    assert main(reid, "--method", "transmatcher", "--shortlist", 3, "--out", out) == 0
+    return out
+
+
+def target(data):
+    """The paths of t's queries and gallery; and their identities and cameras, as `cmc_map_from` takes them."""
+    splits = [read_domain("t", data).splits[name] for name in ("query", "gallery")]
+    paths, ids, cameras = ([[sample[field] for sample in split] for split in splits] for field in range(3))
+    return paths, [*ids, *cameras]
+
+
+@pytest.mark.parametrize(("k", "stated"), [(0, 0), (1, 1), (3, 3), (6, 0)])
+def test_a_score_is_that_of_the_saved_matcher_on_its_shortlists(k, stated, trained, data):
+    model, (paths, labels) = load_model(trained / "model.pt"), target(data)
+    by_vector = torch.cdist(*map(model.embed, paths))
+    listed = by_vector.argsort(1).argsort(1) < (k or 6)
+    expected = torch.where(listed, -model.match(*paths).double() - 1e3, by_vector)
+    found = run.train(evaluate=trained / "model.pt", target="t", data_dir=data, shortlist=k).scores
+    assert found["mAP"] == pytest.approx(100 * cmc_map_from(lambda rows: expected[rows], *labels).mAP)
+    assert found["shortlist"] == stated and "saw_target_images" not in found
+    assert k != 3 or found == result(trained)["targets"]["t"]
+
+
+@pytest.mark.parametrize("flag", ["--rerank", "--camera-norm"])
+def test_what_works_on_features_is_refused_with_a_matcher(flag, trained, reid, data, out, capsys):
+    assert "by its matcher" in refused(capsys, reid, "--method", "transmatcher", flag, "--out", out)
+    saved = ["--evaluate", trained / "model.pt", "--data-dir", data, "--target", "t"]
+    assert "by its matcher" in refused(capsys, saved, flag)
+
+
+def test_prototypes_are_refused(reid, out, capsys):
+    assert "loss of its own" in refused(capsys, reid, "--method", "transmatcher", "--prototypes", "--out", out)
+
+
+def test_rerank_is_marked_and_works_beside_evaluate(reid, classification, data, out, capsys):
+    assert main(reid, "--method", "fedpav", "--rounds", 0, "--rerank", "--out", out) == 0
+    assert "re-ranked, so it has seen" in capsys.readouterr().out
+    model, (paths, labels), found = load_model(out / "model.pt"), target(data), result(out)["targets"]["t"]
+    expected = cmc_map_from(k_reciprocal(*map(model.embed, paths)), *labels)
+    assert (found["mAP"], found["mINP"]) == pytest.approx((100 * expected.mAP, 100 * expected.mINP))
+    assert found["saw_target_images"] and "shortlist" not in found
+    assert run.train(evaluate=out / "model.pt", target="t", data_dir=data, rerank=True).scores == found
+    assert "is for re-ID" in refused(capsys, classification, "--rerank", "--out", out / "classes")
