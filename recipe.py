@@ -4,13 +4,14 @@ They use only the hooks that any method file has. docs/recipe.md says how each w
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from backbones import backbone_of
+from backbones import Backbone, backbone_of
 from data import Site, identity_batches
 from errors import UserError
 from federated import Client, Turn
@@ -18,6 +19,7 @@ from losses import Output
 from prototypes import Prototypes, mined_identities
 from reid_model import Model
 from settings import Settings
+from timm_backbones import _nearest_size
 
 
 class PrototypeModel(Model):
@@ -47,6 +49,11 @@ def _mine(client: Client) -> None:
     client.batches = partial(_mined_batches, client.model, client.settings)  # type: ignore[method-assign]
 
 
+def _is_modern(backbone: Backbone) -> bool:
+    """One of timm's with no BatchNorm, as ConvNeXt, Swin and the ViTs are. The others are trained as a ResNet is."""
+    return backbone.family == "timm" and not backbone.batch_norm
+
+
 class FedStyle2(Client):
     """It leaves out `--prototypes`, which fall behind the classifier and triplets as a run gets longer."""
 
@@ -54,19 +61,30 @@ class FedStyle2(Client):
 
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
-        s = settings
-        backbone = backbone_of(s.backbone)
+        backbone = backbone_of(settings.backbone)
+        s = replace(settings, size=_nearest_size(settings.size, backbone.patch))
         pretrained = backbone.pretrained and s.weights.lower() != "none"
         recipe: dict[str, Any] = dict(optimizer="adamw", lr=7e-4, schedule="cosine", erase=0.0, flip_test=s.flip > 0)
         recipe |= dict(freeze=int(pretrained), instance_norm=backbone.convolutional)
-        rounds = s.rounds
+        recipe |= dict(rounds=s.rounds, warmup=5)
         if s.task == "reid":
-            recipe |= dict(gem=3.0, stripes=min(6, s.map_rows), neck=False, cosine=True)
+            recipe |= dict(gem=3.0, stripes=min(6, s.map_rows), neck=False, cosine=True, rounds=9 * s.rounds)
             recipe |= dict(whiten=True, weighting="identities", pad_edge=True, iters=max((s.iters or 0) // 3, 1))
-            if backbone.family == "resnet":
+            if backbone.family in ("resnet", "ibn", "timm") and backbone.convolutional:
                 recipe["last_stage"] = 3  # at 256x128 too, stage 4 costs more than the rest and scored no better
-            rounds *= 9
-        return recipe | dict(rounds=rounds, warmup=5)
+        if _is_modern(backbone):
+            recipe |= dict(lr=2e-4, instance_norm=False)
+            if s.task == "reid":  # a step costs about three of ResNet-18's
+                recipe |= dict(lr=2e-4 if backbone.tokens else 3e-4, gem=1.0, rounds=3 * s.rounds)
+        if backbone.family == "timm" and not backbone.convolutional:
+            recipe["freeze"] = 0  # it is all one stage
+        return recipe | ({} if s.size == settings.size else {"size": s.size})
+
+    @classmethod
+    def parts(cls, settings: Settings) -> dict[str, Any]:
+        """A LayerNorm's output is larger than a ResNet's map, for which the triplets' margin was chosen."""
+        scaled = settings.task == "reid" and _is_modern(backbone_of(settings.backbone))
+        return super().parts(settings) | ({"feature_scale": 0.3} if scaled else {})
 
 
 class FedStyle(Client):

@@ -7,13 +7,17 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from helpers import main, result
 from timm.models import eva, swin_transformer, xcit
 from torch.testing import assert_close
 
 from augment import normalise
 from backbones import backbone_of
 from errors import UserError
+from networks import spec_of
+from recipe import FedStyle2
 from reid_model import Extractor, Spec, TrainedModel, load_model, map_size, save_model
+from settings import resolve
 from weights import pretrained_extractor
 
 
@@ -132,3 +136,34 @@ def test_without_timm_the_message_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(UserError, match="pip install timm"):
         backbone_of("timm:resnet10t")
+
+
+def recipe_for(name, **flags):
+    given = {"sources": ["a"], "backbone": f"timm:{name}"} | flags
+    s = resolve(given, "medium", method_defaults=FedStyle2.defaults)
+    return s, spec_of(FedStyle2, s)
+
+
+def test_the_recipe_goes_by_the_kind_of_network():
+    (resnet, plain), (convnext, scaled) = recipe_for("test_resnet"), recipe_for("test_convnext")
+    ours = resolve({"sources": ["a"]}, "medium", method_defaults=FedStyle2.defaults)
+    assert replace(resnet, backbone=ours.backbone, weights=ours.weights) == ours and plain.feature_scale == 1
+    assert convnext.lr < resnet.lr and not convnext.instance_norm and scaled.feature_scale < 1
+    assert recipe_for("test_convnext", task="classification")[1].feature_scale == 1
+    assert recipe_for("vit_small_patch14_dinov2")[0].size == (98, 42)
+    assert recipe_for("small_xcit")[0].freeze == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "task"),
+    [
+        ("test_convnext", "fedstyle2", "reid"),
+        ("test_vit", "dacs+stablefdg", "reid"),
+        ("small_swin", "snr", "classification"),
+        ("test_efficientnet", "fedbn", "classification"),
+    ],
+)
+def test_a_run_names_its_backbone_and_its_model_reopens(name, method, task, request, out):
+    flags = ["--backbone", f"timm:{name}", "--weights", "none", "--method", method, "--size", 32, 32, "--rounds", 1]
+    assert main(request.getfixturevalue(task), flags, "--out", out) == 0
+    assert result(out)["backbone"] == load_model(out / "model.pt").spec.backbone == f"timm:{name}"
