@@ -165,6 +165,8 @@ def test_the_code_in_the_docs_runs_from_method_to_onnx(reid, tmp_path, out, monk
     paths = sources_of(page["result"].out / "data/demo-park/query")[:3]  # another batch size than was exported
     pixels = np.stack([Image.open(path).convert("RGB").resize((24, 48), Image.BICUBIC) for path in paths])
     x = ((pixels / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).transpose(0, 3, 1, 2).astype("float32")
+    exported = dict(input_names=["x"], dynamic_shapes=[{0: "batch"}], external_data=False)
+    torch.onnx.export(page["model"], (torch.randn(2, 3, 48, 24),), "model.onnx", **exported)
     (features,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x})
     np.testing.assert_allclose(features, page["features"][:3], atol=1e-5)
 
