@@ -37,6 +37,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "stablefdg": dict(task="classification"),
     "fedstyle2": dict(optimizer="adamw", freeze=1),
     "prototypes": dict(method="fedpav", prototypes=True),
+    "transmatcher": dict(matcher_width=32, matcher_hidden=64, clip=0.0),
     "vit": dict(method="fedpav", backbone="vit", last_stage=4, size=(32, 16)),
 }
 _ALL = tuple(dict.fromkeys([*METHODS, *_VARIANTS]))
