@@ -111,7 +111,7 @@ def _advice(path: Path) -> str:
     cameras += [i for i, count in people.items() if [i] != person and count < 21]
     for i, field in zip(person and person + cameras, ("{identity}", "{camera}"), strict=False):
         cells[i] = field + "/" * ("/" in cells[i])
-    pattern = re.sub(r"^(\*/)+", "", "".join(cells))
+    pattern = re.sub(r"^([^{/]*/)+", "", "".join(cells))
     if not person or re.search(_UNBOUNDED, pattern) or pattern.count("{") > 2:
         pattern = "{identity:4}*"
     advice = f'\nOr say where the labels stand. Use this if it reads these files rightly:\n--name-pattern "{pattern}"'

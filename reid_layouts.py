@@ -97,7 +97,7 @@ _MOT = "{identity}_MOT#-*_{camera:7}_acc_data"
 _SETS = (
     _Set("GRID", "{identity:4}_{camera:1}_#_#_#_#_#", "probe gallery", "probe", "gallery", distractor="0"),
     _Set("i-LIDS", "{identity:4}{camera:3}", "Persons", "", "Persons", note=_SHOTS),
-    _Set("CUHK-SYSU", "p{identity}_s#*", "cropped_images"),
+    _Set("CUHK-SYSU", "p{identity}_s{camera}_* p{identity}_s{camera}", "cropped_images", note=_SHOTS),
     _Set("SenseReID", "{identity:5}_{camera:1}", "", "test_probe", "test_gallery"),
     _Set("LTCC", "{identity:3}_#_c{camera}_#", "train", "query", "test", note=_CLOTHES),
     _Set("PRCC", _PRCC, "train", "test/B test/C", "test/A", "val", note=_CLOTHES),
@@ -117,6 +117,11 @@ def _folders(root: Folder, paths: str) -> list[Folder]:
     return [folder.unwrapped() for folder in found if folder]
 
 
+def _split_of(name: str) -> str | None:
+    """Also for names such as bbox_train, train_171 and test-set-query."""
+    return _SPLIT_OF.get(re.sub(r"^(bbox|test(set)?(?=query|gallery))|(set|split|data)?\d*$", "", plain(name)))
+
+
 def _by_pattern(root: Folder, pattern: str) -> Domain:
     """Every image below `root`. Its split is its {split}, or else the last of its folders that is named like one."""
     domain, said = empty(root.path, f"names like {pattern}"), dict[str, tuple[str, ...]]()
@@ -125,8 +130,8 @@ def _by_pattern(root: Folder, pattern: str) -> Domain:
         fields = naming._fields(pattern, parts)
         label = fields.get("identity") or class_name(fields.get("class", ""))
         above = parts[:-2] if [label] == list(map(fold, parts[-2:-1])) else parts[:-1]  # train may be a class
-        words = (fields["split"],) if "split" in fields else tuple(name for name in above if plain(name) in _SPLIT_OF)
-        split = _SPLIT_OF.get(plain(words[-1])) if words else ""
+        words = (fields["split"],) if "split" in fields else tuple(name for name in above if _split_of(name))
+        split = _split_of(words[-1]) if words else ""
         if not label or split is None:
             domain.misnamed.append(f"{path} ({f'{words[-1]} is no split' if label else f'it does not fit {pattern}'})")
         elif said.setdefault(split, words) != words:

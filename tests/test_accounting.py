@@ -124,6 +124,11 @@ def test_a_pattern_reads_what_it_says(form, pattern, tmp_path):
     assert sizes(domain) == (32, 8, 24) and agrees(domain, truth, 1) and agrees(domain, truth, 2)
 
 
+def test_a_pattern_knows_other_spellings_of_the_splits(tmp_path):
+    three_splits(tmp_path, "{p}_{c}_{s}.jpg", ("train_171", "test-set-query", "bbox_test"))
+    assert sizes(read_domain(str(tmp_path), Path(), pattern="{identity}_{camera}_#")) == (32, 8, 24)
+
+
 def test_a_pattern_gives_splits_and_classes(tmp_path):
     for split, shots in (("train", (1, 2, 3)), ("valid", [4]), ("spare", [5])):
         lay(tmp_path, split + "-{name}.{s}.jpg", (1, 2), [1], shots)
