@@ -4,6 +4,7 @@
   python bench.py                        the paper's size: ResNet-50, 256x128, batch 64
   python bench.py --small --threads 1
   python bench.py --only steps --batch-size 16 --methods dacs eager-dacs
+  python bench.py --only matcher rerank --galleries market msmt17
 
 Any other flag is one of run.py's, such as --backbone, --size, --task, --device, --precision or --compile.
 """
@@ -30,6 +31,7 @@ from PIL import Image
 from torch import Tensor
 
 import run
+import transmatcher
 import verify
 from checkpoint import RunFolder
 from dacs import DACS, Freezer
@@ -37,7 +39,7 @@ from data import Site
 from deploy._timing import time_indexing, time_queries
 from devices import fast_step, peak_memory_gb, pick_device, precision_of
 from errors import Parser, UserError
-from evaluate import cmc_map
+from evaluate import cmc_map, cmc_map_from, k_reciprocal, shortlisted
 from experiment import Record, journal
 from federated import Client, Federation, LoaderSite, State, Turn
 from images import Images
@@ -214,15 +216,20 @@ def time_input(s: Settings, repeats: int) -> list[str]:
         return [rate(lambda: images.load(2**40), count), rate(epoch, site.steps * s.batch_size), streamed]
 
 
-def time_scoring(s: Settings, repeats: int, name: str, dim: int) -> list[str]:
-    """Identities overlap, so that matches lie far down the ranking as they do on an unseen domain."""
-    device, (queries, gallery, identities) = pick_device(s), GALLERIES[name]
+def _generated(name: str, dim: int, device: torch.device) -> list[Tensor]:
+    """`cmc_map`'s arguments. Identities overlap, so that matches lie far down the ranking, as on an unseen domain."""
+    queries, gallery, identities = GALLERIES[name]
     torch.manual_seed(0)
     ids, cameras = torch.randint(identities, (queries + gallery,)), torch.randint(6, (queries + gallery,))
     features, centres = torch.randn(queries + gallery, dim, device=device), torch.randn(identities, dim, device=device)
     for part, of in zip(features.split(1024), ids.split(1024), strict=True):
         part += 0.25 * centres[of]
-    arguments = [half for values in (features, ids, cameras) for half in values.split([queries, gallery])]
+    return [half for values in (features, ids, cameras) for half in values.split([queries, gallery])]
+
+
+def time_scoring(s: Settings, repeats: int, name: str, dim: int) -> list[str]:
+    device, (queries, gallery, _) = pick_device(s), GALLERIES[name]
+    arguments = _generated(name, dim, device)
 
     def score() -> None:
         cmc_map(*arguments)
@@ -237,6 +244,59 @@ def time_scoring(s: Settings, repeats: int, name: str, dim: int) -> list[str]:
     ours, bare = median(t[0] for t in times), median(t[2] for t in times)
     extra = gigabytes(after - before if before and after else None)
     return [f"{queries:,} x {gallery:,} x {dim:,}", f"{ours:.2f}", f"{bare:.2f}", f"{ours / bare:.2f}", extra]
+
+
+def _time_reranking(s: Settings, name: str, dim: int) -> list[str]:
+    device = pick_device(s)
+    query, gallery, *labels = _generated(name, dim, device)
+    taken = seconds(lambda: cmc_map_from(k_reciprocal(query, gallery), *labels), device)
+    return [f"{len(query):,} x {len(gallery):,} x {dim:,}", f"{taken:.1f}", gigabytes(peak_memory_gb(device))]
+
+
+def _decoder(s: Settings, device: torch.device) -> tuple[transmatcher.Matcher, Tensor]:
+    """TransMatcher's, and a batch of tokens for it."""
+    matcher = starting_extractor(find_method(s.method), s).matcher.to(device)
+    return matcher, torch.randn(s.batch_size, matcher.positions, s.matcher_layers * s.matcher_width, device=device)
+
+
+def _time_decoder(s: Settings, repeats: int) -> list[str]:
+    device = pick_device(s)
+    matcher, tokens = _decoder(s, device)
+    labels, before = torch.arange(s.batch_size, device=device) // s.instances, peak_memory_gb(device)
+
+    def train() -> None:
+        transmatcher.pair_loss(matcher(tokens, tokens), labels).backward()
+
+    tokens.requires_grad_()
+    taken, after = median(seconds(train, device) for _ in range(repeats)), peak_memory_gb(device)
+    return [" x ".join(map(str, tokens.shape)), f"{taken:.2f}", gigabytes(after - before if before and after else None)]
+
+
+def _time_matching(s: Settings, name: str) -> list[str]:
+    """Ranking, without the network's passes. All vectors and a full block of queries' tokens are held, as in scoring,
+    and samples are timed: 512 queries' shortlists, and one pair of each held query."""
+    device, (Q, G, _) = pick_device(s), GALLERIES[name]
+    matcher, tokens = _decoder(s, device)
+    query, gallery, query_ids, gallery_ids, query_cams, gallery_cams = _generated(
+        name, s.stripes * tokens.shape[2], device
+    )
+    K, sample, marks = min(s.shortlist or G, G), min(Q, 512), []
+
+    def shortlist() -> None:
+        distances = shortlisted(query[:sample], gallery, lambda lists: torch.rand(lists.shape), K)
+        cmc_map_from(distances, query_ids[:sample], gallery_ids, query_cams[:sample], gallery_cams)
+
+    def read(numbers: Tensor) -> list[Tensor]:
+        getattr(torch, device.type).synchronize()
+        marks.append(time.perf_counter())
+        return [tokens[: len(part)] for part in numbers.split(len(tokens))]
+
+    held = min(Q, int(transmatcher._HELD_BYTES / tokens[0].nbytes))
+    lists = torch.arange(held)[:, None] % (G // K)  # an image is in as many lists as in the whole job
+    taken = seconds(lambda: transmatcher._match(matcher.eval(), read, read, held, G, lists), device)
+    mapping = marks[1] - marks[0]
+    a_query = seconds(shortlist, device) / sample + (mapping + K * (taken - mapping)) / held
+    return [f"{Q:,} x {G:,}", f"{K:,}", f"{a_query:.3f}", f"{Q * a_query / 60:.1f}", gigabytes(peak_memory_gb(device))]
 
 
 def alone(job: Callable[..., Any], *arguments: Any) -> Any:
@@ -266,9 +326,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0, 1 if a check of --verify failed, 2 for a mistake."""
     parser, parts = Parser(description=__doc__), ["steps", "turns", "input", "scoring"]
     parser.add_argument("--verify", action="store_true", help="compare steps and scores with float64, and time a step")
-    parser.add_argument(
-        "--only", nargs="+", choices=[*parts, "index", "query"], default=parts, help="(default: the first four)"
-    )
+    more = ["matcher", "rerank", "index", "query"]
+    parser.add_argument("--only", nargs="+", choices=parts + more, default=parts, help="(default: the first four)")
     parser.add_argument(
         "--methods",
         nargs="+",
@@ -313,6 +372,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "scoring" in args.only:
             rows = [alone(time_scoring, s, args.repeats, gallery, args.dim) for gallery in args.galleries]
             print(as_markdown([["Scoring", "Seconds", "Product alone", "Ratio", "GB beyond the features"], *rows]))
+        if "matcher" in args.only:
+            header, its_own = ["Decoder's training pass", "Seconds", "GB beyond the tokens"], settings("transmatcher")
+            print(as_markdown([header, alone(_time_decoder, its_own, args.repeats)]))
+            rows = [alone(_time_matching, its_own, gallery) for gallery in args.galleries]
+            print(as_markdown([["Matching", "Shortlist", "Seconds a query", "Minutes in all", "Peak, GB"], *rows]))
+        if "rerank" in args.only:
+            rows = [alone(_time_reranking, s, gallery, args.dim) for gallery in args.galleries]
+            print(as_markdown([["Re-ranking", "Seconds", "Peak, GB"], *rows]))
         if "index" in args.only:
             print(alone(time_indexing, settings(args.methods[0]), args.repeats, args.crops or 512))
         if "query" in args.only:

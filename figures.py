@@ -5,6 +5,7 @@
   attention  the highlighter's attention maps (StableFDG)
   curves     losses and scores by round, and the entropies of Eq. 5; given several runs, it overlays them
   matches    queries with their nearest gallery images, or images with their predicted classes
+  positions  which positions of two images TransMatcher matched
 
 Pictures of real data fall under that data's terms, which often forbid redistribution.
 """
@@ -33,7 +34,7 @@ from images import Images
 from layouts import _pattern_of, read_domain
 from progress import say
 from reid_model import TrainedModel, load_model
-from scoring import Target, split_for_validation
+from scoring import Target, _matched, split_for_validation
 from settings import GROUP_OF, _shown, restored
 from stm import STM
 from tables import SAW, scores_in
@@ -296,10 +297,14 @@ def mark(axis: Any, image: np.ndarray, right: bool, text: str = "") -> None:
     axis.set_xlabel(f"{'✓' if right else '✗'} {text}".strip(), color=RIGHT if right else WRONG, labelpad=2)
 
 
-def matches(run: Run) -> Any:
+def _target(run: Run) -> Target:
     s = run.settings
     loader = Loader(replace(s, cache_gb=1, skip_bad=True, workers=None), s.size)
-    target = Target(run.domains[-1], loader, run.model.classes, s.any_camera)
+    return Target(run.domains[-1], loader, run.model.classes, s.any_camera)
+
+
+def matches(run: Run) -> Any:
+    s, target = run.settings, _target(run)
     first, gallery = target.splits[0], target.splits[-1]
     chosen = spaced(len(first.samples), 4 if s.task == "reid" else 18)
     pictures = [Image.fromarray(first.images[i]) for i in chosen]
@@ -310,8 +315,13 @@ def matches(run: Run) -> Any:
         figure.suptitle(f"Predictions on {target.domain.name}", fontsize=10)
         return literal(figure)
     figure, axes = image_grid(run, len(chosen), 9)
-    rankings = torch.cdist(run.model.embed(pictures), run.model.embed(gallery.images)).argsort(1).tolist()
-    for row, i, ranking in zip(axes, chosen, rankings, strict=True):
+    if run.model.matcher is None:
+        distances = torch.cdist(run.model.embed(pictures), run.model.embed(gallery.images))
+    else:
+        distances = _matched(run.model, Images(pictures, s.size), gallery.images, s.shortlist)(
+            torch.arange(len(chosen))
+        )
+    for row, i, ranking in zip(axes, chosen, distances.argsort(1).tolist(), strict=True):
         query = first.samples[i]
         row[0].imshow(first.images[i])
         row[0].set_xlabel("query", labelpad=2)
@@ -324,7 +334,51 @@ def matches(run: Run) -> Any:
     return literal(figure)
 
 
-FIGURES: dict[str, Callable[[Run], Any]] = {f.__name__: f for f in (stylised, tsne, attention, curves, matches)}
+def positions(run: Run) -> Any:
+    """Three queries, each beside an image of the same person and one of another; a row for each decoder layer."""
+    extractor, matcher = run.model.extractor, run.model.matcher
+    if matcher is None:
+        raise NotInThisRun("it needs a TransMatcher run")
+    target, pairs = _target(run), []
+    queries, gallery = target.splits
+    for i in spaced(len(queries.samples), 3):
+        query = queries.samples[i]
+        elsewhere = [j for j, sample in enumerate(gallery.samples) if target.camera(sample) != target.camera(query)]
+        for same in (True, False):
+            found = [j for j in elsewhere if (gallery.samples[j].label == query.label) == same]
+            pairs += [(queries.images[i], gallery.images[j], same) for j in found[len(found) // 2 :][:1]]
+
+    (height, width), rows = run.settings.size, extractor.rows
+    columns, gap = matcher.positions // rows, np.full((height, width // 4, 3), 255, np.uint8)
+    figure = new_figure(len(pairs) * 4.7 * width / height + 0.5, 2.1 * len(matcher.layers) + 0.8)
+    axes = figure.subplots(len(matcher.layers), len(pairs), squeeze=False)
+    for its_axes, (left, right, same) in zip(axes.T, pairs, strict=True):
+        tokens = extractor.tokens(to_input(torch.from_numpy(np.stack([left, right]))))
+        title = f"{'same' if same else 'another'} person: {matcher(tokens[:1], tokens[1:]).item():.1f}"
+        its_axes[0].set_title(title, fontsize=8, color=RIGHT if same else WRONG)
+        for axis, similarities in zip(its_axes, matcher.similarities(*tokens), strict=True):
+            axis.imshow(np.hstack([left, gap, right]), extent=(0, 2 * width + gap.shape[1], height, 0))
+            axis.set(xticks=[], yticks=[], frame_on=False)
+            for ends in _mutual_best(similarities)[:6]:
+                y, x = np.divmod(ends, columns)
+                x = (x + 0.5) * width / columns + [0, width + gap.shape[1]]
+                axis.plot(x, (y + 0.5) * height / rows, "o-", mec="white", markersize=5, linewidth=1.2)
+    for layer, axis in enumerate(axes[:, 0], 1):
+        axis.set_ylabel(f"layer {layer}", fontsize=8)
+    figure.suptitle(f"The strongest mutual matches on {target.domain.name}, and each pair's logit", fontsize=10)
+    return literal(figure)
+
+
+def _mutual_best(similarities: Tensor) -> list[tuple[int, int]]:
+    """The pairs of positions that are each other's best, the most similar first."""
+    best, partner = similarities.max(1)
+    pairs = [(i, int(partner[i])) for i in best.argsort(descending=True).tolist()]
+    return [(i, j) for i, j in pairs if similarities[:, j].argmax() == i]
+
+
+FIGURES: dict[str, Callable[[Run], Any]] = {
+    f.__name__: f for f in (stylised, tsne, attention, curves, matches, positions)
+}
 
 
 def save(figure: Any, runs: Sequence[Run], stem: Path, formats: Sequence[str]) -> None:

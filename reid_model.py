@@ -141,9 +141,10 @@ class Extractor(nn.Module):
         if spec.matcher:
             from transmatcher import Encoder, Matcher  # so that a copy of this file does without it
 
-            self.rows, columns = shape if own_stages else map_size(spec)
+            rows, columns = shape if own_stages else map_size(spec)
+            self.rows: int = rows
             self.encoder = Encoder(self.channels[-1], *spec.matcher)
-            self.matcher = Matcher(self.rows * columns, *spec.matcher)
+            self.matcher = Matcher(rows * columns, *spec.matcher)
             self.dim = spec.stripes * self.matcher.width * len(self.matcher.layers)
         self.neck = nn.BatchNorm1d(self.dim, affine=False) if spec.task == "reid" and spec.neck else nn.Identity()
         self.whitening = Whitening(self.dim) if spec.whiten else None

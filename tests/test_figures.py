@@ -180,3 +180,31 @@ def test_overlaid_runs_are_labelled_by_what_differs_between_them(both, tmp_path)
     (box,) = figures.overlay([figures.Run(tmp_path / name, None) for name in "012"]).legends
     expected = [f"{method}, lr {lr}, seed 1", f"a$b$.py, lr {lr}, seed 1", f"{method}, lr 0.5, seed 7"]
     assert [text.get_text() for text in box.get_texts()] == expected
+
+
+@pytest.fixture(scope="module")
+def matched(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("matched"), market, "--method", "transmatcher", "--size", 32, 16)
+
+
+def test_a_matchers_matches_are_in_its_order(matched):
+    query, gallery = files(matched, "query/*")[0], files(matched, "bounding_box_test/*")
+    order = load_model(matched / "model.pt").match(query, gallery)[0].argsort(descending=True).tolist()
+    expected = [gallery[j] for j in order if gallery[j].name[:7] != query.name[:7]]
+    for axis, path in zip(drawn("matches", matched).axes[1:6], expected, strict=True):
+        assert np.array_equal(pixels(axis), resized(path))
+
+
+def test_lines_join_the_positions_that_match_best(matched, both):
+    model, axes = load_model(matched / "model.pt"), drawn("positions", matched).axes
+    assert len(axes) == 3 * 6 and [axis.get_title().split()[0] for axis in axes[:2]] == ["same", "another"]
+    left, right = pixels(axes[0])[:, :16], pixels(axes[0])[:, 20:]
+    tokens = model.extractor.tokens(to_input(torch.from_numpy(np.stack([left, right]))))
+    for layer, axis in enumerate(axes[::6]):
+        decoder = model.matcher.layers[layer]
+        query, gallery = decoder.fc1(tokens.chunk(3, 2)[layer])
+        s, t = divmod(int((gallery @ query.T * decoder.score_embed.sigmoid()).argmax()), 8)  # a map is 4 by 2
+        expected = [[t % 2 * 8 + 4, t // 2 * 8 + 4], [s % 2 * 8 + 24, s // 2 * 8 + 4]]
+        assert axis.lines[0].get_xydata().tolist() == expected
+    with pytest.raises(figures.NotInThisRun):
+        drawn("positions", both)

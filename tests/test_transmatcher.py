@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from helpers import batch, client_of, main, refused, result, same_state
+from helpers import QUICK, batch, client_of, main, refused, result, same_state, words
 from PIL import Image
 
+import bench
 import run
 import transmatcher
 from augment import _distort
@@ -216,3 +217,13 @@ def test_rerank_is_marked_and_works_beside_evaluate(reid, classification, data, 
     assert found["saw_target_images"] and "shortlist" not in found
     assert run.train(evaluate=out / "model.pt", target="t", data_dir=data, rerank=True).scores == found
     assert "is for re-ID" in refused(capsys, classification, "--rerank", "--out", out / "classes")
+
+
+def test_bench_times_the_matcher_and_re_ranking(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "alone", lambda job, *arguments: job(*arguments))
+    monkeypatch.setattr(bench, "seconds", lambda work, device: [work(), 0.5][1])
+    monkeypatch.setattr(bench.time, "perf_counter", lambda: 0.0)
+    monkeypatch.setitem(bench.GALLERIES, "market", (10, 60, 5))
+    assert bench.main(words(QUICK, "--only", "matcher", "rerank", "--shortlist", 20, "--dim", 4)) == 0
+    printed = capsys.readouterr().out
+    assert all(row in printed for row in ("| 8 x 4 x 192 | 0.50 |", "| 10 x 60 | 20 | 1.050 |", "x 4 | 0.5 |"))
