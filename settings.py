@@ -86,7 +86,7 @@ class Settings:
 
     method: str = flag("model", "dacs", "dacs, stablefdg, dacs+stablefdg, fedstyle, fedstyle2, fedpav, fedavg, dacs-authors, fedpav-authors, stablefdg-authors, single, joint, fedprox, moon, scaffold, fedreid, fedbn, mixstyle, crossstyle, dsu, snr, dacs+snr, transmatcher, dacs+transmatcher, feddg, fedsr, or your own FILE.py[:Class]")
     backbone: str = flag("model", Spec.backbone, ", ".join(BACKBONES) + ", or timm:NAME", metavar="NAME")
-    weights: str = flag("model", "imagenet", "imagenet (torchvision's V1), a .pth or .safetensors file, a Hugging Face name, or none", shown="imagenet; none for tiny and convnet")
+    weights: str = flag("model", "imagenet", "imagenet (torchvision's V1), timm (a timm model's own), a .pth or .safetensors file, a folder, a Hugging Face name, or none", shown="imagenet; timm for timm:NAME; none for tiny and convnet")
     size: tuple[int, int] = flag("model", Spec.size, "image height and width", type=number(int, 16, 2048), nargs=2, metavar=("H", "W"))
 
     rounds: int = flag("training", Config.rounds, "rounds of averaging; 0 scores the starting model", type=_ROUNDS)
@@ -178,6 +178,7 @@ class Settings:
     matcher_layers: int = _beside(FedTM, "matcher_layers", "transmatcher")
     matcher_hidden: int = _beside(FedTM, "matcher_hidden", "transmatcher")
     distort: bool = _beside(FedTM, "distort", "transmatcher")
+    pixel_scaling: tuple[float, ...] = flag("model", Spec.pixel_scaling, "the mean and standard deviation, or three of each, by which the weights expect pixels in [0, 1] to be scaled", type=WEIGHT, nargs="+", metavar="X", shown="from the weights' configuration")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -371,6 +372,8 @@ def _defaults(
     backbone = backbone_of(given.get("backbone", values.get("backbone", Settings.backbone)))
     if not backbone.convolutional:  # it is not cut, whatever the preset does to a ResNet
         values["last_stage"] = 4
+    if backbone.family == "timm":
+        values["weights"] = "timm"
 
     # A method sees the flags that were given, except for those that it sets: one that triples the rounds, and puts
     # its milestones by them, starts from the preset's. A first call shows which those are.

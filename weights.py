@@ -47,7 +47,7 @@ def pretrained_extractor(spec: Spec, source: str) -> Extractor:
     spec = replace(spec, pixel_scaling=_given_scaling(spec.pixel_scaling), signed_gem=spec.gem > 1)
     if source.lower() == "none":
         return Extractor(spec)
-    if backbone.family == "timm" and source in ("timm", "imagenet"):
+    if backbone.family == "timm" and source in ("timm", "imagenet"):  # its own, whatever they were trained on
         return _timm_extractor(spec, source)
     content, config = _read(source, spec.backbone)
     scaling = spec.pixel_scaling or (_IMAGENET if spec.vit_as_dacs else _stated_scaling(config))

@@ -62,7 +62,7 @@ CHANGES = dict(  # for each flag that may decide a model or its scores, a value 
 # These say what a run is made of, where it goes, or how fast; other tests show each at work.
 ELSEWHERE = {"sources", "target", "more_targets", "holdout", "data_dir", "task", "skip_bad", "method", "weights", "out"}
 ELSEWHERE |= {"epochs", "score_sources", "device", "precision", "compile", "threads", "workers", "cache_gb"}
-ELSEWHERE |= {"name_pattern"}
+ELSEWHERE |= {"name_pattern", "pixel_scaling"}
 
 
 def test_every_flag_is_tried():

@@ -151,7 +151,7 @@ def test_the_recipe_goes_by_the_kind_of_network():
     assert convnext.lr < resnet.lr and not convnext.instance_norm and scaled.feature_scale < 1
     assert recipe_for("test_convnext", task="classification")[1].feature_scale == 1
     assert recipe_for("vit_small_patch14_dinov2")[0].size == (98, 42)
-    assert recipe_for("small_xcit")[0].freeze == 0
+    assert recipe_for("small_xcit")[0].freeze == 0 and convnext.weights == "timm"
 
 
 @pytest.mark.parametrize(
@@ -165,5 +165,6 @@ def test_the_recipe_goes_by_the_kind_of_network():
 )
 def test_a_run_names_its_backbone_and_its_model_reopens(name, method, task, request, out):
     flags = ["--backbone", f"timm:{name}", "--weights", "none", "--method", method, "--size", 32, 32, "--rounds", 1]
-    assert main(request.getfixturevalue(task), flags, "--out", out) == 0
+    assert main(request.getfixturevalue(task), flags, "--pixel-scaling", 0.25, 2, "--out", out) == 0
+    assert load_model(out / "model.pt").spec.pixel_scaling == (0.25, 0.25, 0.25, 2, 2, 2)
     assert result(out)["backbone"] == load_model(out / "model.pt").spec.backbone == f"timm:{name}"
