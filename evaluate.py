@@ -215,12 +215,14 @@ def k_reciprocal(
     # The gallery's entries, by column. A query shares columns with few images, and all others are at distance 1.
     columns, values = (np.concatenate(part) for part in zip(*V[Q:], strict=True))
     owners = np.repeat(np.arange(G), [len(its_columns) for its_columns, _ in V[Q:]])
-    entries_in = np.split(columns.argsort(), np.bincount(columns, minlength=len(x)).cumsum()[:-1])
+    order, ends = columns.argsort(), np.bincount(columns, minlength=len(x)).cumsum()
+    owners_in, values_in = np.split(owners[order], ends[:-1]), np.split(values[order], ends[:-1])
 
     def jaccard(i: int) -> Tensor:
-        entries = [entries_in[column] for column in V[i][0]]
-        mine, theirs = np.repeat(V[i][1], list(map(len, entries))), np.concatenate(entries)
-        shared = np.bincount(owners[theirs], np.minimum(mine, values[theirs]), G)
+        its_columns, its_values = V[i][0].tolist(), V[i][1].tolist()
+        images = np.concatenate([owners_in[column] for column in its_columns])
+        minima = [np.minimum(values_in[column], value) for column, value in zip(its_columns, its_values, strict=True)]
+        shared = np.bincount(images, np.concatenate(minima), G)
         return torch.from_numpy(1 - shared / (2 - shared)).to(x.dtype)
 
     def distances(rows: Tensor) -> Tensor:

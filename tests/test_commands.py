@@ -87,7 +87,8 @@ def test_a_mistake_in_benchs_flags_is_a_message(capsys):
 
 
 @pytest.mark.parametrize(
-    ("method", "precision"), [*((method, "fp32") for method in (*verify.METHODS, "prototypes", "transmatcher")), ("fedpav", "bf16")]
+    ("method", "precision"),
+    [*((method, "fp32") for method in (*verify.METHODS, "prototypes", "transmatcher")), ("fedpav", "bf16")],
 )
 def test_the_cpu_agrees_with_float64(method, precision):
     check = verify.check_step(method, "cpu", precision, "eager")
