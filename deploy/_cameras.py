@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deploy._embed import shown
 from domain import Sample
 from errors import UserError
 from evaluate import _camera_statistics
@@ -41,7 +42,7 @@ def of_crops(paths: Sequence[str], folder: Path) -> dict[str, str]:
     cameras = {path: of_image(path, folder) for path in paths}
     for path, camera in cameras.items():
         if not camera:
-            raise UserError(f"--camera-norm: nothing says the camera of {path}. Give each camera a folder in {folder}.")
+            raise UserError(f"--camera-norm: nothing says the camera of {shown(path)}. Give each camera a folder.")
     return cameras
 
 

@@ -112,7 +112,7 @@ def embedded(model: TrainedModel, sources: Sequence[Source], skip_bad: bool) -> 
         if good:
             yield good, describe(model, torch.from_numpy(pixels))
     if bad and not skip_bad:
-        raise UserError(f"{len(bad):,} bad images: {some(bad, 3)}. Replace them, or pass --skip-bad to go on without.")
+        raise UserError(f"cannot use {some(bad, 3)}. Correct that, or pass --skip-bad to go on without bad images.")
 
 
 def embed_all(model: TrainedModel, sources: Sequence[Source], skip_bad: bool) -> tuple[list[int], Columns]:

@@ -24,7 +24,7 @@ PAGE = """<!doctype html>
 <style>
 body { font: 14px/1.4 system-ui, sans-serif; margin: 24px; color: #222; background: white }
 section { display: flex; gap: 16px; border-top: 1px solid #ccc; padding: 16px 0 }
-section > div { display: flex; flex-wrap: wrap; gap: 8px; align-content: start }
+section > div { display: flex; flex-wrap: wrap; gap: 8px; place-content: start; align-items: start }
 .query { flex: none; max-width: 240px; border-right: 1px solid #ccc; padding-right: 16px }
 p { width: 100%; margin: 0 0 8px }
 figure { width: 104px; margin: 0; padding: 4px; border: 2px solid transparent; border-radius: 4px }
@@ -102,7 +102,7 @@ def as_page(index: Index, results: Sequence[Found]) -> str:
     def figure(content: str, caption: str, name: str, within: bool | None = None) -> str:
         kind, word = (' class="within"', " within") if within else ("", "")
         name = html.escape(name)
-        return f"<figure{kind}>{content}<figcaption><b>{caption}{word}</b><small>{name}</small></figcaption></figure>"
+        return f"<figure{kind}>{content}<figcaption><b>{caption}</b>{word}<small>{name}</small></figcaption></figure>"
 
     folder = index._about["folder"]
     lines = [PAGE, *(f"<p>{html.escape(text)}</p>" for text in (CAUTION, about_threshold(index)))]

@@ -28,7 +28,7 @@ from deploy._show import Found
 from deploy._store import save_bytes
 from deploy._update import update
 from devices import pick_device
-from errors import DIVERGED, Parser, UserError, some
+from errors import DIVERGED, Parser, UserError, _exit_status, some
 from images import Source, sources_of
 from layouts import read_domain
 from progress import say
@@ -104,7 +104,7 @@ def calibrate(
     name_pattern: str | None = None,
     skip_bad: bool = False,
 ) -> Calibration:
-    """Set an index's threshold, from labelled images of its site in any layout of docs/data.md."""
+    """Set an index's threshold, from labelled images of its site in any layout that run.py reads."""
     if not 0 < false_accepts < 1:
         raise UserError(f"--false-accepts is a fraction between 0 and 1, such as 0.01 for 1%, not {false_accepts:g}")
     index, domain = _opened(index), read_domain(str(data), Path(), "reid", pattern=name_pattern)
@@ -184,7 +184,7 @@ def _run(command: str, options: dict[str, Any]) -> str:
         index(**options)
         return ""
     if command == "export":
-        return f"wrote {options['out']}, whose results differ from torch's by {export(**options):.0e} at most\n"
+        return f"wrote {shown(options['out'])}, whose results differ from torch's by {export(**options):.0e} at most\n"
     if command == "predict":
         predictions = predict(**options)
         rows = [["path", "class", "probability", *(f"p({shown(name)})" for name in predictions[0][1])]]
@@ -202,21 +202,21 @@ def _run(command: str, options: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 2 a mistake that the message cures, 130 stopped."""
+    """Exit status: 0 done, 2 a mistake that the message cures, 128 + N ended by signal N."""
     options = vars(_make_parser().parse_args(argv))
+    command = options.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    try:
-        print(_run(options.pop("command"), options), end="", flush=True)
-    except UserError as error:
-        say(f"error: {shown(str(error))}")
-        return 2
-    except KeyboardInterrupt:
-        say("stopped. An `index` command that is repeated goes on from here.")
-        return 130
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+        sys.stdout.reconfigure(encoding="utf-8")
+
+    def run() -> None:
+        try:
+            print(_run(command, options), end="", flush=True)
+        except torch.OutOfMemoryError as error:
+            raise UserError("the GPU is out of memory. Free it, or pass --device cpu.") from error
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    return _exit_status(run, lambda: " The same command goes on from here." if command == "index" else "")
 
 
 if __name__ == "__main__":
