@@ -15,7 +15,7 @@ from domain import Domain, Sample
 from errors import UserError, some
 from progress import say
 
-MAX_PAIRS = 2**26
+MAX_PAIRS, MAX_MATCHED = 2**26, 2**20  # of a larger set, evenly spaced images are taken
 MIN_PEOPLE = 10  # fewer give no interval worth the name
 
 
@@ -100,13 +100,13 @@ def measure(distances: Tensor, people: list[Tensor], counted: Tensor, rate: floa
     return Calibration(threshold, float(false[0]), (false_low, false_high), float(true[0]), true_interval, seen_twice)
 
 
-def sides_of(domain: Domain) -> tuple[list[Sample], list[Sample]]:
+def sides_of(domain: Domain, max_pairs: int) -> tuple[list[Sample], list[Sample]]:
     """Queries against the gallery, or else every image against every other. Splits are never pooled, as some data sets
     number the people of each from 0."""
     queries, gallery = domain.splits["query"], domain.splits["gallery"]
     if not (queries and gallery):
         queries = gallery = max(domain.splits.values(), key=len)
-    step = math.ceil(math.sqrt(len(queries) * len(gallery) / MAX_PAIRS)) or 1
+    step = math.ceil(math.sqrt(len(queries) * len(gallery) / max_pairs)) or 1
     return queries[::step], gallery[::step]
 
 
@@ -116,7 +116,7 @@ def calibrate_on(index: Index, domain: Domain, rate: float, skip_bad: bool) -> C
         raise UserError(f"{domain.root} holds classes, and calibrating needs people. See docs/data.md for the layouts.")
     if domain.misnamed and not skip_bad:
         raise UserError(f"these images have no label: {some(domain.misnamed)}. Rename them, or pass --skip-bad.")
-    sides = sides_of(domain)
+    sides = sides_of(domain, MAX_MATCHED if index.model.spec.matcher else MAX_PAIRS)
     pairs_of(*sides, rate)  # refuses before the slow part
     samples = list(dict.fromkeys(sides[0] + sides[1]))
     say(f"comparing {len(sides[0]):,} images with {len(sides[1]):,}")

@@ -84,12 +84,12 @@ def batches(count: int, size: int, doing: str) -> Iterator[range]:
 
 @torch.no_grad()
 def describe(model: TrainedModel, pixels: Tensor) -> Columns:
-    """Of uint8 images [B, H, W, 3]."""
+    """Of uint8 images [B, H, W, 3]. For a matcher the pixels are kept, as its tokens can be eight times as large."""
     features = model(to_input(pixels.to(next(model.parameters()).device)))
     lengths = features.norm(dim=1)  # a cosine model divides by a length, and gets 0 if that overflows
     if not (16 * lengths.square()).isfinite().all() or (model.spec.cosine and not lengths.all()):
         raise UserError(DIVERGED)
-    return {"features": features.cpu().numpy()}
+    return {"features": features.cpu().numpy()} | ({"pixels": pixels.numpy()} if model.spec.matcher else {})
 
 
 def embedded(model: TrainedModel, sources: Sequence[Source], skip_bad: bool) -> Iterator[tuple[list[int], Columns]]:

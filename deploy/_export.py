@@ -16,6 +16,7 @@ from augment import to_input
 from deploy._embed import describe
 from deploy._store import save_bytes
 from errors import UserError
+from progress import say
 from reid_model import TrainedModel
 
 TOLERANCE = 1e-3  # of an output's length
@@ -93,4 +94,6 @@ def write_onnx(model: TrainedModel, out: Path) -> float:
     if not worst <= TOLERANCE:
         raise UserError(f"ONNX Runtime's results differ from torch's by {worst:.1e}, so nothing is written. Use torch.")
     save_bytes(out, content)
+    if model.spec.matcher:
+        say("note: the file gives the vector that picks a shortlist. The matcher that orders it is not exported.")
     return worst

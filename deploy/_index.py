@@ -13,8 +13,8 @@ from torch import Tensor
 from deploy import _cameras
 from deploy._embed import embed_all
 from deploy._store import Columns, as_tensor, read_about, read_columns
-from errors import UserError, some
-from images import Source
+from errors import DIVERGED, UserError, some
+from images import Images, Source
 from progress import say
 from reid_model import TrainedModel, load_model
 
@@ -71,10 +71,17 @@ class Index:
             columns["features"] = _cameras.standardised(self.model, columns["features"], statistics)
         return good, columns
 
-    def _distances(self, queries: Columns, gallery: Columns) -> Tensor:
-        """[Q, G]. Rounding would swamp a small distance in float32."""
-        a, b = (torch.from_numpy(side["features"]).double() for side in (queries, gallery))
-        return torch.cdist(a, b).float()
+    def _distances(self, queries: Columns, gallery: Columns, lists: Tensor | None = None) -> Tensor:
+        """[Q, G], or [Q, K] to the gallery's rows in `lists`. A matcher's distance is its logit, negated."""
+        if "pixels" in queries:
+            logits = self.model.match(decoded(queries["pixels"]), decoded(gallery["pixels"]), lists).cpu()
+            if not logits.isfinite().all():
+                raise UserError(DIVERGED)
+            return -logits
+        a, b = as_tensor(queries["features"]), as_tensor(gallery["features"])
+        if lists is None:
+            return torch.cdist(a.double(), b.double()).float()  # in float32, rounding would swamp a small distance
+        return torch.stack([(b[rows] - query).norm(dim=1) for query, rows in zip(a, lists, strict=True)])
 
     def _nearest(self, queries: Tensor, k: int) -> Tensor:
         """The rows [Q, k] of the nearest vectors. As in scoring, |g - q|^2 is |g - c|^2 - 2 (q - c) . g, less a
@@ -91,16 +98,29 @@ class Index:
             rows = rows.gather(1, order)
         return rows
 
-    def _search(self, people: list[Columns], top: int) -> list[list[Match]]:
-        """For each person's images, the crops at the least root mean square distance: those nearest their mean."""
-        means = torch.from_numpy(np.stack([person["features"].mean(0) for person in people]))
-        nearest = torch.cat([self._nearest(part, top) for part in means.split(512)])
+    def _search(self, queries: Columns, top: int, together: bool = False, shortlist: int = 0) -> list[list[Match]]:
+        """As in scoring, a matcher orders the `shortlist` nearest crops, and any others follow by their vectors."""
+        vectors, matcher = torch.from_numpy(queries["features"]), "pixels" in queries
+        ordered = (shortlist or len(self)) if matcher else top
+        centres = vectors.mean(0, keepdim=True) if together else vectors
+        lists = torch.cat([self._nearest(part, max(top, ordered)) for part in centres.split(512)])
+        gallery = self._columns | {"features": self.vectors}
+        distances = self._distances(queries, gallery, lists.expand(len(vectors), -1))
+        if together:  # the root mean square ranks as the distance to the mean does, and keeps the threshold's scale
+            distances = (distances.mean(0) if matcher else distances.square().mean(0).sqrt())[None]
         found = []
-        for person, rows in zip(people, nearest.tolist(), strict=True):
-            distances = self._distances(person, {"features": self.vectors[rows]}).square().mean(0).sqrt()
-            found.append([self._match(*pair) for pair in sorted(zip(distances.tolist(), rows, strict=True))])
+        for of_query, rows in zip(distances, lists, strict=True):
+            pairs = list(zip(of_query.tolist(), rows.tolist(), strict=True))
+            pairs[:ordered] = sorted(pairs[:ordered])
+            found.append([self._match(*pair) for pair in pairs[:top]])
         return found
 
     def _match(self, distance: float, row: int) -> Match:
         within = None if self.threshold is None else distance <= self.threshold
         return Match(os.fsdecode(self._columns["paths"][row]), distance, within, row)
+
+
+def decoded(pixels: np.ndarray) -> Images:
+    images = Images([""] * len(pixels), pixels.shape[1:3])
+    images.cache = pixels
+    return images

@@ -61,7 +61,7 @@ def about_threshold(index: Index) -> str:
 
 
 def none_within(found: Found) -> bool:
-    return found.matches[0].within is False
+    return all(match.within is False for match in found.matches)
 
 
 def as_text(results: Sequence[Found]) -> str:

@@ -95,9 +95,7 @@ def searches(index: search.Index, repeats: int) -> dict[int, list[list[float]]]:
         flat.add(index.vectors)
     for count in (1, 100):
         queries = np.random.default_rng(count).random((count, index.vectors.shape[1]), np.float32)
-        works: list[Callable[[], object]] = [
-            partial(index._search, [{"features": query[None]} for query in queries], 10)
-        ]
+        works: list[Callable[[], object]] = [partial(index._search, {"features": queries}, 10)]
         works += [partial(flat.search, queries, 10)] if flat else []
         times[count] = in_turn(repeats + 1, *works)[1:]
     return times

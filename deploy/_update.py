@@ -27,6 +27,8 @@ Places = dict[bytes, tuple[Columns, int]]  # for each digest, the columns and th
 def update(out: Path, model: TrainedModel, folder: Path, skip_bad: bool, camera_norm: bool, method: Any) -> None:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Name the one that holds the crops.")
+    if camera_norm and model.spec.matcher:
+        raise UserError("--camera-norm works on features, and this model ranks by a matcher. Drop the flag.")
     paths = [str(path) for path in sources_of(folder)]
     cameras = _cameras.of_crops(paths, folder) if camera_norm else {}
     with writing_to(out):

@@ -33,8 +33,9 @@ from images import Source, sources_of
 from layouts import read_domain
 from progress import say
 from reid_model import load_model
-from settings import COUNT, Settings
+from settings import COUNT, WHOLE, Settings
 from tables import as_csv
+from transmatcher import SHORTLIST
 
 __all__ = ["Calibration", "Found", "Index", "Match", "calibrate", "export", "index", "main", "predict", "query"]
 _Place = str | os.PathLike[str]
@@ -74,6 +75,7 @@ def query(
     *,
     top: int = 10,
     together: bool = False,
+    shortlist: int = SHORTLIST,
     camera: str | None = None,
     html: _Place | None = None,
     skip_bad: bool = False,
@@ -81,16 +83,15 @@ def query(
     """Rank an index's crops for each image, or for several images of one person together."""
     index, sources = _opened(index), sources_of(images)
     known, folder = index._about["cameras"], Path(index._about["folder"])
-    if top < 1:
-        raise UserError(f"top must be at least 1, not {top}")
+    if top < 1 or shortlist < 0:
+        raise UserError(f"top must be at least 1 and shortlist at least 0, not {top} and {shortlist}")
     if camera and _cameras.spelt(camera) not in known:
         cure = f"Choose from {some(known, 10)}." if known else "It was made without --camera-norm, so drop the flag."
         raise UserError(f"--camera {camera} is not one of the index's. {cure}")
     cameras = [_cameras.spelt(camera) if camera else _cameras.of_image(str(source), folder) for source in sources]
     good, columns = index._embed(sources, cameras, skip_bad)
-    groups = [slice(None)] if together else [slice(row, row + 1) for row in range(len(good))]
-    matches = index._search([{name: column[group] for name, column in columns.items()} for group in groups], top)
-    results = [Found([sources[i] for i in good[group]], of) for group, of in zip(groups, matches, strict=True)]
+    groups = [[sources[i] for i in good]] if together else [[sources[i]] for i in good]
+    results = list(map(Found, groups, index._search(columns, top, together, shortlist)))
     if html:
         save_bytes(_output(html, ".html", ".htm"), _show.as_page(index, results).encode())
     return results
@@ -166,6 +167,13 @@ def _make_parser() -> Parser:
     sub = command(query, index=made, images=images)
     sub.add_argument("--top", type=COUNT, default=10, metavar="K", help="matches for each query (default: 10)")
     sub.add_argument("--together", action="store_true", help="the images are of one person, and make one query")
+    sub.add_argument(
+        "--shortlist",
+        type=WHOLE,
+        default=SHORTLIST,
+        metavar="K",
+        help="crops that a matcher orders; 0 is all (default: %(default)s)",
+    )
     sub.add_argument("--camera", help="the images' camera, for --camera-norm (default: from their folders or names)")
     sub.add_argument("--csv", action="store_true", help="print CSV")
     sub.add_argument("--html", metavar="PAGE", help="also write a page with the pictures in it")

@@ -21,8 +21,9 @@ import bench
 from checkpoint import locked
 from deploy import _calibrate, _embed, _export, _index, _timing, _update, search
 from evaluate import standardise_by_camera
-from images import sources_of
+from images import Images, sources_of
 from reid_model import Extractor, Spec, TrainedModel, load_model, save_model
+from scoring import _matched
 
 NAMES = ['<img src=x onerror="alert(1)">', "=1+1", "a,'b\" &amp;", "two\nlines\r\x1b[2J", "gpj.\u202eexe", "café 人"]
 
@@ -221,6 +222,30 @@ def test_camera_norm_is_that_of_scoring(model, crops, out, tmp_path, capsys, com
     assert "none of the index's cameras" in capsys.readouterr().err
     picture(crops / "loose.png")
     assert "loose.png" in command("index", model, crops, "--out", out, "--camera-norm", status=2)
+
+
+@pytest.mark.parametrize("shortlist", [0, 5])
+def test_a_matchers_ranking_is_that_of_scoring(shortlist, crops, out, tmp_path, command):
+    model = saved(tmp_path / "model.pt", stripes=2, cosine=True, neck=False, matcher=(4, 2, 8))
+    queries, paths = [picture(tmp_path / f"q{i}.png", 100 + i) for i in range(2)], sources_of(crops)
+    trained = load_model(model)
+    scored = _matched(trained, Images(queries, (32, 16)), Images(paths, (32, 16)), shortlist)(torch.arange(2))
+    logits = trained.match(queries, paths)
+    assert "matcher" in command("index", model, crops, "--out", out, "--camera-norm", status=2)
+    search.index(model, crops, out)
+    shutil.rmtree(crops)
+    for top in (3, 9):
+        results = search.query(out, queries, top=top, shortlist=shortlist)
+        for found, order, of_query in zip(results, scored.argsort(1)[:, :top], logits, strict=True):
+            assert [match.row for match in found.matches] == order.tolist()
+            assert [-match.distance for match in found.matches] == pytest.approx(of_query[order].tolist(), abs=1e-4)
+    (both,) = search.query(out, queries, together=True)
+    assert [match.row for match in both.matches] == logits.mean(0).topk(10).indices.tolist()
+
+    site = people(tmp_path / "site", 10)
+    threshold, strangers = search.calibrate(out, site, false_accepts=0.1).threshold, ~torch.eye(10).bool()
+    accepted = (-trained.match(site, site) <= threshold).view(10, 4, 10, 4).transpose(1, 2)
+    assert float(accepted[strangers].float().mean()) == pytest.approx(0.1, abs=0.002)
 
 
 def people(root, count, name="{person:04}/c{camera}_{shot}.png", cameras=(1, 2)):
