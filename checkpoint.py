@@ -377,6 +377,13 @@ def _saved_flags(folder: RunFolder) -> tuple[str | None, dict[str, Any]]:
     return command["preset"], flags | {"data_dir": str(data_dir)}
 
 
+def _as_begun(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
+    """A release left the recipes' `flip_test` on under --flip 0. A run that began so goes on so."""
+    if given.get("flip") != 0 or not folder.checkpoint.exists():
+        return given
+    return {"flip_test": True} | given if load_file(folder.checkpoint, "checkpoint")["settings"]["flip_test"] else given
+
+
 def _how_to_resume(args: argparse.Namespace, argv: Sequence[str]) -> str:
     if not vars(args) or args.check or args.evaluate:
         return ""

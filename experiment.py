@@ -61,6 +61,7 @@ class Result:
     source_scores: dict[str, dict[str, Any]]
     metrics: list[Line]
     out: Path
+    validation: dict[str, dict[str, Any]] = field(default_factory=dict)  # by source
 
 
 def check_resumable(old: Mapping[str, Any], new: Record, out: Path) -> None:
@@ -171,6 +172,8 @@ def journal(
             progress.end_round(list(clients), means)
             for name, score in record.metrics[-1].get("scores", {}).items():
                 say(f"  {name}: {describe(score)}")
+            if "validation_mean" in record.metrics[-1]:
+                say(f"  validation: {record.metrics[-1]['validation_mean']:.1f}")
             if on_round:
                 on_round(copy.deepcopy(record.metrics[-1]))
         started = time.monotonic()
@@ -195,7 +198,7 @@ class Scorer:
     """The server's model as a `TrainedModel`, and its scores. Nothing here feeds back into training."""
 
     def __init__(self, plan: Plan, data: Loaded, federation: Federation, start: Extractor) -> None:
-        self.data, self.federation, self.settings = data, federation, plan.settings
+        self.plan, self.data, self.federation, self.settings = plan, data, federation, plan.settings
         self.method, self.checksum, self.sources = plan.method, plan.checksum, plan.sources
         self.best: dict[str, Any] = {}  # the record's
         client = federation.untrained(self.settings.rounds - 1)
@@ -306,7 +309,7 @@ class Scorer:
                     kept = f", the best of {len(record.metrics)} rounds" if self.best else ""
                     print(f"mean validation score after round {model.round}{kept}: {validation['validation_mean']:.1f}")
                 self._report(targets, source_scores, sources, out)
-        return Result(first, self.model, targets, source_scores, record.metrics, out)
+        return Result(first, self.model, targets, source_scores, record.metrics, out, validation.get("validation", {}))
 
     def _report(self, targets: Line, source_scores: Line, sources: list[dict[str, Any]], out: Path) -> None:
         s, layouts = self.settings, {about["name"]: about["layout"] for about in sources}

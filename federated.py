@@ -406,7 +406,7 @@ class Federation(ServerHalf, SiteHalf):
         return {i: sent[sender] for i, sender in senders.items()}
 
 
-# Algorithm 2 ends here. What follows lets this file run alone, and keeps released names working.
+# Algorithm 2 ends here. `Link` hands uploads to the `Server`; the rest lets this file run alone.
 
 
 class Link:

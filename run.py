@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import torch
 
 import ranks
-from checkpoint import RunFolder, _default_out, _how_to_resume, _opened
+from checkpoint import RunFolder, _as_begun, _default_out, _how_to_resume, _opened
 from devices import _torch_as_at_start, fast_step, pick_device, precision_of
 from errors import Parser, UserError, _exit_status
 from experiment import Result, Scorer, evaluate_saved, journal, resume
@@ -55,7 +55,8 @@ def fit(
     # Model and data
     with ranks.together(link):
         start = place(starting_extractor(method, plan.settings), device)
-        _check_can_work(method, plan.settings, start)
+        if not (resuming and folder.holds_a_run()):  # what has begun may always go on
+            _check_can_work(method, plan.settings, start)
         data = load_and_show(plan, link, device)
     s, extra = data.settings, dict[str, Any](load_seconds=time.monotonic() - started)
 
@@ -113,6 +114,7 @@ def dispatch(args: argparse.Namespace, on_round: OnRound | None = None) -> Any:
             return evaluate_saved(args.evaluate, s, first, device, out, tuple(more), given.get("method"))
         args.resumable = folder.path
         command = {"preset": args.preset, "flags": named, "cwd": os.getcwd()}
+        given = _as_begun(folder, given) if args.resume else given
         return fit(make_plan(given, args.preset, link, places), link, device, folder, command, args.resume, on_round)
 
 
@@ -126,7 +128,7 @@ def make_parser(argv: Sequence[str] = (), method: Any = None) -> Parser:
     found = find_method(method if known else "dacs")  # a wrong name is refused later, with the right ones
     own = own_flags(found)
 
-    usage = "%(prog)s --sources NAME [NAME ...] --target NAME [options]"
+    usage = "%(prog)s --sources NAME [NAME ...] [--target NAME] [options]"
     parser = Parser(description=__doc__, usage=usage, add_help=False)
     parser.add_argument("-h", action=_Help, help="the flags that most runs need")
     parser.add_argument("--help", action=_Help, const=(argv, found, own), help="all flags, with this run's defaults")

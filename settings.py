@@ -202,7 +202,8 @@ FREE = {name for name, group in GROUP_OF.items() if group == "machine"} | {"sour
 FREE |= {"more_targets", "eval_every", "score_sources", "camera_norm", "rerank", "shortlist"}
 FREE |= {"name_pattern", "splits"}
 # A method's own flag may have the name of a newer built-in one, unless every client reads that. Both then exist, and
-# the method's is stored with an underscore after its name.
+# the method's is stored with this after its name.
+_OWN = "__own"
 _NEWER = set(list(GROUP_OF)[list(GROUP_OF).index("deterministic") + 1 :]) - {
     "optimizer",
     "schedule",
@@ -232,7 +233,7 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 def as_flag(name: str) -> str:
-    return "--" + name.removesuffix("_").replace("_", "-")
+    return "--" + name.removesuffix(_OWN).replace("_", "-")
 
 
 def _shown(value: Any) -> str:
@@ -272,13 +273,14 @@ def add_own_flags(parser: argparse.ArgumentParser, flags: Mapping[str, Mapping[s
     """A method's `flags`."""
     group = parser.add_argument_group("the method's own")
     for name, declared in flags.items():
-        _add_flag(group, name, _keywords(declared), declared.get("default"), str(declared.get("default")))
+        _add_flag(group, name, _keywords(declared), declared.get("default"), _shown(declared.get("default")))
 
 
 _SHORT_HELP = """\
-usage: {prog} --sources NAME [NAME ...] --target NAME [options]
+usage: {prog} --sources NAME [NAME ...] [--target NAME] [options]
 
-  --sources NAME ...  domains to train on: M, MS, C2, C3, CS, a folder or a path
+  --sources NAME ...  domains to train on: folders, or M (Market-1501),
+                      MS (MSMT17), C2, C3 (CUHK02, 03) and CS (CUHK-SYSU)
   --target NAME ...   unseen domains to score on
   --data-dir DIR      where the data is (default: data)
   --method NAME       dacs (default), stablefdg, fedstyle2, fedavg, FILE.py, ...
@@ -316,6 +318,8 @@ class _Help(argparse.Action):
             defaults[task] = restored(values)
         shown = argparse.ArgumentParser()
         add_flags(shown, defaults, skip=own)
+        resolved = _for_method(next(iter(defaults.values())))
+        add_own_flags(shown, {name: declared | {"default": getattr(resolved, name)} for name, declared in own.items()})
         helps = {action.dest: action.help for action in shown._actions}
         for action in parser._actions:
             action.help = helps.get(action.dest, action.help)
@@ -325,18 +329,18 @@ class _Help(argparse.Action):
 
 def _set_apart(values: Mapping[str, Any], own: Container[str]) -> dict[str, Any]:
     """With each of a method's `own` flags that has a built-in one's name under the name that it is stored by."""
-    clashes = {name for name in values if name in own and name in GROUP_OF and f"{name}_" not in values}
-    return {f"{name}_" if name in clashes else name: value for name, value in values.items()}
+    clashes = {name for name in values if name in own and name in GROUP_OF and name + _OWN not in values}
+    return {name + _OWN if name in clashes else name: value for name, value in values.items()}
 
 
 def _clashes(values: Mapping[str, Any]) -> list[str]:
-    return [name for name in GROUP_OF if f"{name}_" in values]
+    return [name for name in GROUP_OF if name + _OWN in values]
 
 
 def _for_method(s: Settings) -> Settings:
     """What a method sees: its own flags in place of the built-in ones of the same names."""
     clashes = _clashes(vars(s))
-    return replace(s, **{name: getattr(s, f"{name}_") for name in clashes}) if clashes else s
+    return replace(s, **{name: getattr(s, name + _OWN) for name in clashes}) if clashes else s
 
 
 def restored(values: Mapping[str, Any]) -> Settings:
@@ -381,6 +385,9 @@ def _defaults(
     its_own = method_defaults(_for_method(restored(values | seen)))
     seen |= {name: value for name, value in given.items() if name not in its_own}
     values |= _set_apart(method_defaults(_for_method(restored(values | seen))), own_flags)
+    backbone = backbone_of((values | given).get("backbone", Settings.backbone))  # the method may have chosen another
+    if backbone.family == "timm":
+        values.setdefault("weights", "timm")
     return values if backbone.pretrained else values | {"weights": "none"}
 
 

@@ -163,7 +163,7 @@ def test_a_methods_defaults_follow_the_flags_that_it_does_not_set(method):
     assert plain.flip_test and not given.flip_test and (given.rounds, given.milestones) == (7, plain.milestones)
 
 
-@pytest.mark.parametrize("name", ["snr", "prototypes", "validate"])
+@pytest.mark.parametrize("name", ["snr", "alpha_", "prototypes", "validate"])
 def test_an_own_flag_is_the_methods_alone_whatever_else_has_its_name(name, outcome, tmp_path):
     seen = set()
 
@@ -184,7 +184,7 @@ def test_an_own_flag_is_the_methods_alone_whatever_else_has_its_name(name, outco
 
     # As a release stored it, before there was a built-in flag of that name.
     saved = torch.load(tmp_path / "0/checkpoint.pt")
-    saved["settings"][name] = saved["settings"].pop(f"{name}_", 3)
+    saved["settings"][name] = saved["settings"].pop(f"{name}__own", 3)
     torch.save(saved, tmp_path / "0/checkpoint.pt")
     assert run.train(method=Mine, resume=True, out=tmp_path / "0", rounds=2).model.round == 2 and seen == {3}
     with pytest.raises(UserError, match=f"{as_flag(name)} was 3 and is 4"):
@@ -228,3 +228,21 @@ def test_every_count_has_an_upper_limit(name, capsys):
     for huge in (10**10, 10**400):
         message = refused(capsys, as_flag(name), *[huge] * (2 if name == "size" else 1))
         assert "at most" in message or "choose from" in message
+
+
+@pytest.mark.parametrize(
+    ("preset", "backbone", "expected"),
+    [("small", "resnet18", "imagenet"), (None, "tiny", "none"), ("small", "timm:resnet18", "timm")],
+)
+def test_default_weights_follow_the_backbone_that_a_method_chooses(preset, backbone, expected):
+    if backbone.startswith("timm"):
+        pytest.importorskip("timm")
+    assert resolve({"sources": ["a"]}, preset, method_defaults=lambda s: {"backbone": backbone}).weights == expected
+
+
+def test_a_run_that_a_release_began_with_a_corrected_default_goes_on(reid, out):
+    assert main(reid, "--method", "fedstyle", "--flip", 0, "--flip-test", "--rounds", 1, "--out", out) == 0
+    saved = torch.load(out / "checkpoint.pt")
+    del saved["command"]["flags"]["flip_test"]
+    torch.save(saved, out / "checkpoint.pt")
+    assert main("--resume", "--out", out, "--rounds", 2) == 0 and result(out)["settings"]["flip_test"]
