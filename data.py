@@ -211,6 +211,8 @@ def dirichlet_counts(
 
 def partition(tables: dict[int, np.ndarray], s: Settings) -> dict[int, np.ndarray]:
     """The table of each client that the given sources make up. Re-ID sources are cut by identity."""
+    if not tables:  # a server's, whose sources are at the sites
+        return {}
     if s.partition == "label":  # the sources are pooled, and each class is spread as a source is under `multi`
         rows = np.concatenate(list(tables.values()))
         tables = {int(label): rows[rows[:, LABEL] == label] for label in np.unique(rows[:, LABEL])}

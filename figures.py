@@ -66,24 +66,40 @@ class Run:
     def model(self) -> TrainedModel:
         return load_model(self.folder / "model.pt", method=self.method)
 
+    def _read(self, about: dict[str, Any]) -> Domain:
+        name, s = about["name"], self.settings
+        root = self.folder.absolute() / "data" / name  # a demo's
+        if about["root"] is None:  # a site's
+            root = Path(self.data_dir or ".", name).expanduser().absolute()
+            if not (self.data_dir and root.exists()):
+                raise NotInThisRun(f"the images of {name} are at its site, and in no folder of that name in --data-dir")
+        elif not root.is_dir() or Path(name).is_absolute():
+            root = started_in(self.folder, self.result["command"]) / about["root"]
+            if not (self.data_dir or root.exists()):
+                raise UserError(f"{name} is no longer at {root}. Say where the data is with --data-dir.")
+        where = name if self.data_dir and not root.is_relative_to(self.folder.absolute()) else str(root)
+        domain = read_domain(where, Path(self.data_dir or "."), s.task, s.cuhk03, _pattern_of(name, s.name_pattern))
+        domain.name = name
+        return domain
+
+    @cached_property
+    def _sources(self) -> list[Domain]:
+        return [self._read(about) for about in self.described if about["role"] == "source"]
+
+    @cached_property
+    def _target(self) -> Domain:
+        """The first one."""
+        if not self.settings.scored_on:
+            raise NotInThisRun("the run has no target")
+        domain = self._read(next(about for about in self.described if about["role"] == "target"))
+        if self.settings.holdout and domain.task == "reid" and not domain.splits["query"]:
+            split_for_validation(domain)
+        return domain
+
     @cached_property
     def domains(self) -> list[Domain]:
-        """The sources, then the first target."""
-        domains, s = [], self.settings
-        for about in self.described[: len(s.sources) + 1]:
-            root = self.folder.absolute() / "data" / about["name"]  # a demo's
-            if not root.is_dir() or Path(about["name"]).is_absolute():
-                root = started_in(self.folder, self.result["command"]) / about["root"]
-                if not (self.data_dir or root.exists()):
-                    raise UserError(f"{about['name']} is no longer at {root}. Say where the data is with --data-dir.")
-            moved = self.data_dir and not root.is_relative_to(self.folder.absolute())
-            where, pattern = about["name"] if moved else str(root), _pattern_of(about["name"], s.name_pattern)
-            domain = read_domain(where, Path(self.data_dir or "."), s.task, s.cuhk03, pattern)
-            domain.name = about["name"]
-            domains.append(domain)
-        if s.holdout and s.task == "reid" and not domains[-1].splits["query"]:
-            split_for_validation(domains[-1])
-        return domains
+        """The sources, then the first target if there is one."""
+        return self._sources + ([self._target] if self.settings.scored_on else [])
 
     @cached_property
     def saved_round(self) -> int:
@@ -148,15 +164,15 @@ def image_grid(run: Run, rows: int, columns: int) -> tuple[Any, Any]:
 def stylised(run: Run) -> Any:
     stms = {i: stm for i in range(len(run.settings.sources)) if (stm := run.stms(i))}
     if not stms:
-        raise NotInThisRun("it needs a DACS run, with its checkpoint")
+        raise NotInThisRun("it needs a DACS run, with its checkpoint and its clients' states")
     figure, axes = image_grid(run, len(stms), 1 + max(map(len, stms.values())))
     for row, (source, by_round) in zip(axes, stms.items(), strict=True):
-        x = to_input(run.pick(run.domains[source].splits["train"], 3)[-1:])
+        x = to_input(run.pick(run._sources[source].splits["train"], 3)[-1:])
         pictures = {"original": x} | {f"round {round}": stm(x) for round, stm in by_round.items()}
         for axis, (title, picture) in zip(row, pictures.items(), strict=True):
             axis.imshow(unnormalise(picture)[0].clamp(0, 1).permute(1, 2, 0).numpy())
             axis.set_title(title if source == min(stms) else "", fontsize=8)
-        row[0].set_ylabel(run.domains[source].name, fontsize=8)
+        row[0].set_ylabel(run._sources[source].name, fontsize=8)
     figure.suptitle("Each source's STM over the rounds", fontsize=10)
     return literal(figure)
 
@@ -165,7 +181,7 @@ def tsne(run: Run) -> Any:
     from sklearn.manifold import TSNE
 
     groups = {}
-    for source, domain in enumerate(run.domains[:-1]):
+    for source, domain in enumerate(run._sources):
         batches = to_input(run.pick(domain.splits["train"], 200)).split(32)
         groups[domain.name, source, "o"] = torch.cat([run.model(x) for x in batches])
         if stm := run.stms(source).get(run.settings.rounds):
@@ -185,9 +201,10 @@ def tsne(run: Run) -> Any:
 
 
 def attention(run: Run) -> Any:
-    extractor, target = run.model.extractor, run.domains[-1]
+    extractor = run.model.extractor
     if extractor.highlighter is None:
         raise NotInThisRun("it needs a StableFDG run with the highlighter")
+    target = run._target
     split = "query" if target.task == "reid" else "test"
     pixels = run.pick(target.splits[split], 8, run.settings.centre_crop and split == "test")
     maps = extractor.highlighter.attention(extractor.maps(to_input(pixels)))
@@ -210,9 +227,9 @@ def score_series(run: Run) -> dict[str, dict[int, float]]:
     """For each target, the scores of --eval-every and then the final one."""
     found: dict[str, dict[int, float]] = {}
     rounds = {line["round"]: line.get("scores", {}) for line in run.metrics}
-    for round, scores in sorted(
-        (rounds | {run.result.get("round", run.settings.rounds): scores_in(run.result)}).items()
-    ):
+    if run.settings.scored_on:
+        rounds[run.result.get("round", run.settings.rounds)] = scores_in(run.result)
+    for round, scores in sorted(rounds.items()):
         for target, score in scores.items():
             metric = "mAP" if "mAP" in score else "accuracy"
             found.setdefault(f"{metric} on {target}", {})[round] = score[metric]
@@ -300,7 +317,7 @@ def mark(axis: Any, image: np.ndarray, right: bool, text: str = "") -> None:
 def _target(run: Run) -> Target:
     s = run.settings
     loader = Loader(replace(s, cache_gb=1, skip_bad=True, workers=None), s.size)
-    return Target(run.domains[-1], loader, run.model.classes, s.any_camera)
+    return Target(run._target, loader, run.model.classes, s.any_camera)
 
 
 def matches(run: Run) -> Any:

@@ -53,6 +53,8 @@ class Plan:
 
 def _completed_flags(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
     """The flags, with those that a bare --resume or --demo leaves out."""
+    if args.resume and "out" in given and (RunFolder(given["out"]).path / "sites.json").exists():
+        raise UserError(f"the clients of {given['out']} are at their sites. Resume it with deploy.sites serve.")
     if args.resume and "out" in given and "sources" not in given and args.preset != "demo":
         preset, saved = _saved_flags(RunFolder(given["out"], int(os.environ.get("RANK", "0"))))
         if "target" in given:
@@ -214,6 +216,25 @@ def check_storable(s: Settings) -> None:
             )
 
 
+def _are_digits(domains: list[Domain]) -> bool:
+    return all(plain(domain.root.name) in DIGIT_DOMAINS for domain in domains)
+
+
+def _checked_settings(given: dict[str, Any], preset: str | None, method: type[Client], digits: bool) -> Settings:
+    s = resolve(given, preset, digits, method.defaults, own_flags(method))
+    check_method_fits(method, s)
+    check_storable(s)
+    return s
+
+
+def _note_flags(given: Mapping[str, Any], method: type[Client], s: Settings, domains: list[Domain], ranks: int) -> None:
+    caveat = "" if s.method in METHODS else ", unless the method's own code reads it"
+    _note_idle(given, _idle_flags(method, s, domains, ranks), caveat)
+    _note_idle_patterns(s.name_pattern, [*s.sources, *(domain.name for domain in domains)])
+    if not s.scored_on:
+        say("note: there is no --target, so this run will not be scored at an unseen domain")
+
+
 def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Mapping[str, Path]) -> Plan:
     """`places` gives the folders of names that are not looked up. `given["method"]` may be a class."""
     with together(link):
@@ -244,18 +265,11 @@ def make_plan(given: dict[str, Any], preset: str | None, link: Link, places: Map
         if target and given.get("holdout") and target.task == "reid" and not target.splits["query"]:
             split_for_validation(target)
 
-        digits = all(plain(domain.root.name) in DIGIT_DOMAINS for domain in domains)
         found = {"sources": names, "task": domains[0].task, "method": name}
-        s = resolve(given | found, preset, digits, method.defaults, own_flags(method))
-        check_method_fits(method, s)
-        check_storable(s)
+        s = _checked_settings(given | found, preset, method, _are_digits(domains))
     check_agreement(link, domains, s, checksum)
     if link.rank == 0:
-        caveat = "" if name in METHODS else ", unless the method's own code reads it"
-        _note_idle(given, _idle_flags(method, s, domains, link.size), caveat)
-        _note_idle_patterns(s.name_pattern, [*names, *wanted])
-        if not s.scored_on:
-            say("note: there is no --target, so this run will not be scored at an unseen domain")
+        _note_flags(given, method, s, domains, link.size)
     classes = match_classes(sources, target, link) if s.task != "reid" else []
     return Plan(method, s, dict(zip(mine, sources, strict=True)), target, classes, targets[1:], checksum)
 
