@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from backbones import backbone_of
-from baselines import SCAFFOLD, MixStyle
+from baselines import SCAFFOLD, FedTM, MixStyle
 from checkpoint import RunFolder, _saved_flags
 from data import Loader, Site, partition, sources_of_clients, table_of
 from domain import Domain, Sample, _random_halves, _train_on_test, natural
@@ -63,14 +63,16 @@ def _completed_flags(args: argparse.Namespace, given: dict[str, Any]) -> dict[st
     if args.preset == "demo":
         targets = [given.get("target", list(DOMAINS)[-1]), *given.get("more_targets", ())]
         sources = {} if args.evaluate else {"sources": [name for name in DOMAINS if name not in targets]}
-        given = {"target": targets[0]} | sources | given
+        given = ({} if "holdout" in given else {"target": targets[0]}) | sources | given
     if (args.check or args.evaluate) and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("--check and --evaluate are one-process jobs. Run them without torchrun.")
     if args.evaluate:
         allowed = FREE - {"sources", "eval_every", "score_sources"} | {"cuhk03", "any_camera", "task", "method"}
-        if unused := [as_flag(name) for name in given if name not in allowed]:
+        own = own_flags(find_method(given.get("method", Settings.method)))
+        if unused := [as_flag(name) for name in given if name not in allowed or name in own]:
             raise UserError(f"--evaluate takes its settings from the model. Drop {', '.join(unused)}.")
-        _note_idle(given, dict.fromkeys(("precision", "compile", "rank_timeout"), "with --evaluate"))
+        precision = [] if given.get("precision") == "fp32" else ["precision"]  # which turns TF32 off
+        _note_idle(given, dict.fromkeys([*precision, "compile", "rank_timeout", "task"], "with --evaluate"))
     needed = ["target"] if args.evaluate else ["sources", "target", "holdout"] if args.check else ["sources"]
     if not any(given.get(name) for name in needed):
         wanted = "--target" if args.evaluate else "--sources and --target"
@@ -159,18 +161,19 @@ def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks:
     halved = any(_random_halves(domain, 1) for domain in domains if domain.name not in s.sources)
     pad = round(10 * s.size[0] / 256) if s.pad is None else s.pad
     parts = method.parts(_for_method(s))
+    of_steps = "lr iters epochs optimizer schedule milestones warmup momentum weight_decay clip margin label_smoothing"
     rules = [  # (whether it holds, in words, the flags)
         (True, f"on --method {s.method}", " ".join([*others, *parts])),
         ("matcher" in parts, f"on --method {s.method}", "margin"),
         ("matcher" not in parts, f"on --method {s.method}", "shortlist"),
         (method is METHODS["transmatcher"], f"on --method {s.method}", "label_smoothing"),
-        (s.rounds == 0, "with --rounds 0", of_groups("augmentation") + " lr iters epochs momentum weight_decay clip"),
+        (s.rounds == 0, "with --rounds 0", f"{of_groups('augmentation')} {of_steps} keep_best"),
         (s.task != "reid", "in classification", "instances margin cosine neck any_camera"),
         (not has_cuhk03 and ranks == 1, "without a copy of CUHK03 that names its protocol", "cuhk03"),
         (bool(s.holdout), "with --holdout, which never opens it", "target"),
-        (not backbone_of(s.backbone).convolutional, f"on {s.backbone}'s class token", "gem"),
+        (backbone_of(s.backbone).family == "vit", f"on {s.backbone}'s class token", "gem"),
         (s.optimizer == "adamw", "with --optimizer adamw", "momentum"),
-        (s.iters == 1 and method.federated, "in turns of one step", "momentum"),
+        (s.iters == 1 and method.federated and not issubclass(method, FedTM), "in turns of one step", "momentum"),
         (s.schedule == "cosine", "with --schedule cosine", "milestones"),
         (s.prototypes, "with --prototypes", "margin"),
         (s.partition == "single", "with --partition single", "dirichlet dirichlet_cap"),
@@ -181,8 +184,12 @@ def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks:
         (not s.explore and not issubclass(method, MixStyle), "with --no-explore", "alpha oversample style_stages"),
         (s.oversample == 0, "with --oversample 0", "alpha"),
         (s.eval_every > s.rounds, f"in {s.rounds} rounds", "eval_every"),
-        (not (s.scored_on or s.score_sources or s.validate), "in a run that is not scored", "eval_every shortlist"),
-        (not (s.scored_on or s.score_sources), "in a run that is not scored", "camera_norm rerank"),
+        (not (s.scored_on or s.score_sources or s.validate), "in a run that is not scored", "eval_every"),
+        (
+            not (s.scored_on or s.score_sources),
+            "in a run that is not scored",
+            "camera_norm rerank shortlist any_camera",
+        ),
         (not halved, "without a re-ID target that lacks a split of its own", "splits"),
         (ranks == 1, "without torchrun", "rank_timeout"),
         (s.device == "cpu" or not torch.cuda.is_available(), "off CUDA", "deterministic"),
@@ -312,11 +319,17 @@ def _hold_back(source: Domain, part: float, rng: np.random.Generator) -> Domain:
     return domain
 
 
+def _test_split(source: Domain, validates: bool) -> Domain | None:
+    """Images that choose a round are no test split."""
+    seen = source.splits["train"] + source.validation * validates
+    return own_test_split(replace(source, splits=source.splits | {"train": seen}))
+
+
 def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
     s, loader = plan.settings, Loader(plan.settings, plan.settings.size)
     for domain in plan.domains:
         check_names(domain, s.skip_bad)
-    tests = [own_test_split(domain) for domain in plan.sources.values() if s.score_sources]
+    tests = [_test_split(domain, bool(s.validate)) for domain in plan.sources.values() if s.score_sources]
     held = {}
     for i, domain in plan.sources.items() if s.validate else ():
         held[i] = _hold_back(domain, s.validate, np.random.default_rng([s.seed, i, 3]))
@@ -335,7 +348,8 @@ def load_data(plan: Plan, link: Link, device: torch.device) -> Loaded:
     checksums = {f"source {i + 1}": split.checksum() for i, split in splits.items()}
     for number, each in enumerate(targets, 1):
         checksums["target" if number == 1 else f"target {number}"] = sum(split.checksum() for split in each.splits)
-    validation = [Target(domain, loader, plan.classes, s.any_camera, shortlist=s.shortlist) for domain in held.values()]
+    # No flag that is meant for the target reaches these, so none can change which round is kept.
+    validation = [Target(domain, loader, plan.classes, len(domain.cameras()) == 1) for domain in held.values()]
     for i, each in zip(held, validation, strict=True):
         checksums[f"source {i + 1}"] += sum(split.checksum() for split in each.splits)
         plan.sources[i].unreadable += each.domain.unreadable
@@ -367,7 +381,11 @@ def load_and_show(plan: Plan, link: Link, device: torch.device) -> Loaded:
         return load_data(plan, link, device)
     finally:
         for domain in plan.domains:
-            say(f"{'source' if any(domain is d for d in plan.sources.values()) else 'scored on'} {domain}")
+            is_source = any(domain is source for source in plan.sources.values())
+            say(f"{'source' if is_source else 'scored on'} {domain}")
+            inferred = domain.task_is_a_guess or domain.layout.startswith("a folder per")
+            for example in domain.examples()[:1] if inferred else ():
+                say(f"  its labels were inferred, as in {example.split(maxsplit=1)[1]}")
 
 
 def check_data(plan: Plan) -> None:

@@ -1,11 +1,12 @@
 """--validate, --keep-best, --partition label, and a run with no target."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import classes, main, metrics, refused, result, same_state, weights
+from helpers import classes, main, market, metrics, refused, result, same_state, weights
 
 import data as batches
 from federated import Link
@@ -100,3 +101,25 @@ def test_uploaded_bytes_are_those_of_the_uploads_and_messages(method, message, r
     assert main(reid, "--method", method, "--out", out) == 0
     upload = sum(value.numel() * value.element_size() for value in weights(out).values())
     assert result(out)["uploaded_bytes"] == 2 * 2 * (upload + message)
+
+
+def test_images_that_choose_a_round_are_never_scored_as_a_test_split(tmp_path):
+    classes(tmp_path / "own/train"), classes(tmp_path / "own/val", 1, count=2)
+    tests = [loaded(tmp_path, sources=["own"], score_sources=True, validate=part).source_tests for part in (0, 0.5)]
+    assert list(map(len, tests)) == [1, 0]
+
+
+def test_the_targets_scoring_flags_do_not_reach_validation(data, tmp_path):
+    flags = dict(sources=["a", str(market(tmp_path / "one", cameras=[1]))], validate=0.5, shortlist=3, rerank=True)
+    for any_camera in (False, True):
+        held = loaded(data, **flags, any_camera=any_camera).validation
+        assert [(each.any_camera, each.rerank, each.shortlist) for each in held] == [
+            (False, False, 500),
+            (True, False, 500),
+        ]
+
+
+def test_a_run_shows_how_it_read_a_layout_that_it_inferred(classification, reid, tmp_path, capsys):
+    assert main(classification, "--rounds", 0, "--out", tmp_path / "1") == 0
+    assert f"inferred, as in {Path('cat/pic_0.jpg')}: class cat" in capsys.readouterr().err
+    assert main(reid, "--rounds", 0, "--out", tmp_path / "2") == 0 and "inferred" not in capsys.readouterr().err
