@@ -146,6 +146,9 @@ def check_method_fits(method: type[Client], s: Settings) -> None:
             f"--method {s.method} needs a convolutional backbone, not {s.backbone}. Use --backbone resnet50, or "
             "another method."
         )
+    own_network = method.network.__func__ is not Client.network.__func__  # type: ignore[attr-defined]
+    if s.stripes > 1 and not own_network and s.stripes > s.map_rows:  # the Extractor checks an own network
+        raise UserError(f"--stripes {s.stripes}: {s.backbone}'s last feature map has {s.map_rows} rows at this --size")
 
 
 def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks: int) -> dict[str, str]:

@@ -454,6 +454,4 @@ def validated(s: Settings) -> Settings:
         raise UserError("--keep-best chooses by validation scores, never by the target's. Add --validate 0.2.")
     if s.mine and not s.prototypes:
         raise UserError("--mine finds neighbours by their prototypes. Add --prototypes, or --no-mine.")
-    if s.stripes > 1 and s.stripes > s.map_rows:
-        raise UserError(f"--stripes {s.stripes}: {s.backbone}'s last feature map has {s.map_rows} rows at this --size")
     return s

@@ -5,8 +5,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import run
 from backbones import BACKBONES, backbone_of
 from errors import UserError
+from federated import Client
 from reid_model import Extractor, Spec, TrainedModel, map_size
 
 
@@ -41,6 +43,12 @@ def test_stripes_must_fit_the_network_that_is_really_there(layer, rows):
     extractor.stages[3]["more"] = nn.AvgPool2d(2)
     with pytest.raises(UserError, match="has 1 rows"):
         extractor(torch.randn(2, 3, 16, 16))
+
+
+def test_an_own_network_may_have_more_rows_than_the_backbone_that_it_replaces(data, out):
+    method = type("Tall", (Client,), {"network": classmethod(lambda *_: nn.Conv2d(3, 4, 1))})
+    flags = dict(small=True, size=(16, 16), batch_size=8, rounds=0, stripes=8)
+    assert run.train(**flags, data_dir=data, sources=["a"], method=method, out=out).model.extractor.dim == 8 * 4
 
 
 def test_gem_keeps_the_negative_half_of_a_map():
