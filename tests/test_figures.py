@@ -150,9 +150,10 @@ def test_predictions_are_those_that_were_scored_on_centre_crops(classifier):
     assert {name: 100 * labels.count(f"✓ {name}") / 6 for name in scores} == pytest.approx(scores)
 
 
-def test_every_figure_is_written_from_another_folder(both, tmp_path, monkeypatch):
+def test_every_figure_is_written_from_another_folder(both, matched, tmp_path, monkeypatch):
     monkeypatch.setattr("sklearn.manifold.TSNE.fit_transform", lambda _, features: features[:, :2])
     assert figures.main(words(both, "--out", tmp_path)) == 0
+    assert figures.main(words(matched, "--only", "positions", "--out", tmp_path)) == 0
     assert {path.name for path in tmp_path.iterdir()} == {f"{name}.png" for name in figures.FIGURES}
 
 
