@@ -93,7 +93,7 @@ def searches(index: search.Index, repeats: int) -> dict[int, list[list[float]]]:
         faiss.omp_set_num_threads(torch.get_num_threads())
         flat = faiss.IndexFlatL2(index.vectors.shape[1])
         flat.add(index.vectors)
-    for count in (1, 100):
+    for count in (1, 256):
         queries = np.random.default_rng(count).random((count, index.vectors.shape[1]), np.float32)
         works: list[Callable[[], object]] = [partial(index._search, {"features": queries}, 10)]
         works += [partial(flat.search, queries, 10)] if flat else []

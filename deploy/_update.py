@@ -13,7 +13,7 @@ import torch
 
 from checkpoint import locked, save_json
 from deploy import _cameras
-from deploy._embed import batches, describe, embedded
+from deploy._embed import batches, describe, embedded, shown
 from deploy._store import FORMAT, Columns, Journal, as_tensor, digest, read_about, read_columns, save_column, writing_to
 from errors import UserError, some
 from images import sources_of
@@ -100,7 +100,7 @@ def refreshed(
     of_kept = [cameras[path] for path in kept] if cameras else []
     names = sorted(set(of_kept))
     if names:
-        say(f"standardised for {len(names):,} cameras: {some(names, 10)}")
+        say(f"standardised for {len(names):,} cameras: {shown(some(names, 10))}")
     listed = {"paths": np.array([os.fsencode(path) for path in kept]), "digests": np.array([digests[p] for p in kept])}
     if old and names == about["cameras"] and all(np.array_equal(old[name], listed[name]) for name in listed):
         return about

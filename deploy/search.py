@@ -19,6 +19,9 @@ from typing import Any
 
 import torch
 
+if not __package__:  # started as a file
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
 from deploy import _cameras, _show
 from deploy._calibrate import Calibration, calibrate_on
 from deploy._embed import embed_all, shown
@@ -49,8 +52,8 @@ def _device(name: str) -> torch.device:
     return pick_device(Settings(device=name, precision="fp32"))
 
 
-def _opened(index: Index | _Place) -> Index:
-    return index if isinstance(index, Index) else Index(index)
+def _opened(index: Index | _Place, device: str, method: Any) -> Index:
+    return index if isinstance(index, Index) else Index(index, _device(device), method)
 
 
 def index(
@@ -79,9 +82,11 @@ def query(
     camera: str | None = None,
     html: _Place | None = None,
     skip_bad: bool = False,
+    device: str = "auto",
+    method: Any = None,
 ) -> list[Found]:
     """Rank an index's crops for each image, or for several images of one person together."""
-    index, sources = _opened(index), sources_of(images)
+    index, sources = _opened(index, device, method), sources_of(images)
     known, folder = index._about["cameras"], Path(index._about["folder"])
     if top < 1 or shortlist < 0:
         raise UserError(f"top must be at least 1 and shortlist at least 0, not {top} and {shortlist}")
@@ -104,11 +109,13 @@ def calibrate(
     false_accepts: float = 0.01,
     name_pattern: str | None = None,
     skip_bad: bool = False,
+    device: str = "auto",
+    method: Any = None,
 ) -> Calibration:
     """Set an index's threshold, from labelled images of its site in any layout that run.py reads."""
     if not 0 < false_accepts < 1:
         raise UserError(f"--false-accepts is a fraction between 0 and 1, such as 0.01 for 1%, not {false_accepts:g}")
-    index, domain = _opened(index), read_domain(str(data), Path(), "reid", pattern=name_pattern)
+    index, domain = _opened(index, device, method), read_domain(str(data), Path(), "reid", pattern=name_pattern)
     return calibrate_on(index, domain, false_accepts, skip_bad)
 
 
@@ -200,7 +207,7 @@ def _run(command: str, options: dict[str, Any]) -> str:
             best = max(of, key=of.__getitem__)
             rows.append([shown(str(path)), shown(best), *(f"{p:.6f}" for p in (of[best], *of.values()))])
         return as_csv(rows)
-    opened = Index(options.pop("index"), _device(options.pop("device")), options.pop("method"))
+    opened = _opened(options.pop("index"), options["device"], options["method"])
     if command == "calibrate":
         return f"{calibrate(opened, **options)}\n{_show.about_threshold(opened)}\n"
     form = _show.as_table if options.pop("csv") else _show.as_text

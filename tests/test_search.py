@@ -425,4 +425,4 @@ def test_bench_times_indexing_and_queries(monkeypatch, capsys):
     monkeypatch.setattr(_timing, "in_turn", in_turn)
     assert bench.main(words(QUICK, "--only", "index", "query", "--crops", 12, "--dim", 8)) == 0
     printed = capsys.readouterr().out
-    assert "| 12 | 4.0 | 6.0 | 1.50 " in printed and "| 12 x 8 | 100 | 3000 | 3,000 |" in printed
+    assert "| 12 | 4.0 | 6.0 | 1.50 " in printed and "| 12 x 8 | 256 | 3000 | 3,000 |" in printed
