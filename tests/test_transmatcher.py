@@ -3,20 +3,22 @@
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, batch, client_of, main, refused, result, same_state, words
+from helpers import QUICK, batch, client_of, main, picture, refused, result, same_state, words
 from PIL import Image
 
 import bench
 import run
 import transmatcher
 from augment import _distort
+from data import Loader
 from errors import UserError
 from evaluate import cmc_map_from, k_reciprocal
 from federated import Turn
 from layouts import read_domain
 from methods import METHODS
 from reid_model import Extractor, Spec, TrainedModel, load_model
-from settings import resolve
+from scoring import Target
+from settings import Settings, resolve
 from transmatcher import Encoder, Matcher, graph_sampler, pair_loss
 
 
@@ -195,6 +197,21 @@ def test_a_score_is_that_of_the_saved_matcher_on_its_shortlists(k, stated, train
     assert found["mAP"] == pytest.approx(100 * cmc_map_from(lambda rows: expected[rows], *labels).mAP)
     assert found["shortlist"] == stated and "saw_target_images" not in found
     assert k != 3 or found == result(trained)["targets"]["t"]
+
+
+def test_each_random_half_is_matched_on_its_own_images(trained, tmp_path):
+    for person in range(8):
+        for camera in (1, 2):
+            picture(tmp_path / f"{camera}/{person}.jpg", [person, camera])
+    model, domain = (
+        load_model(trained / "model.pt"),
+        read_domain(str(tmp_path), tmp_path, pattern="{camera}/{identity}"),
+    )
+    scored = Target(domain, Loader(Settings(), model.spec.size), (), False, random_splits=2)
+    for half, found in zip(scored.halves, scored.score(model)["splits"], strict=True):
+        paths, ids, cameras = ([[scored.samples[i][field] for i in side] for side in half] for field in range(3))
+        expected = cmc_map_from((-model.match(*paths)).__getitem__, *ids, *cameras)
+        assert found["mAP"] == pytest.approx(100 * expected.mAP)
 
 
 @pytest.mark.parametrize("flag", ["--rerank", "--camera-norm"])
