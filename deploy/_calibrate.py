@@ -9,6 +9,7 @@ from torch import Tensor
 
 from checkpoint import locked, save_json
 from deploy import _cameras
+from deploy._embed import shown
 from deploy._index import Index
 from deploy._store import digest, read_about, writing_to
 from domain import Domain, Sample
@@ -115,11 +116,11 @@ def calibrate_on(index: Index, domain: Domain, rate: float, skip_bad: bool) -> C
     if domain.task != "reid":
         raise UserError(f"{domain.root} holds classes, and calibrating needs people. See docs/data.md for the layouts.")
     if domain.misnamed and not skip_bad:
-        raise UserError(f"these images have no label: {some(domain.misnamed)}. Rename them, or pass --skip-bad.")
+        raise UserError(f"no label for {shown(some(domain.misnamed, 3))}. Rename them, or pass --skip-bad.")
     sides = sides_of(domain, MAX_MATCHED if index.model.spec.matcher else MAX_PAIRS)
+    say(f"comparing {len(sides[0]):,} query images with {len(sides[1]):,} gallery images")
     pairs_of(*sides, rate)  # refuses before the slow part
     samples = list(dict.fromkeys(sides[0] + sides[1]))
-    say(f"comparing {len(sides[0]):,} images with {len(sides[1]):,}")
     known = index._about["cameras"]
     cameras = [_cameras.of_sample(sample, known) for sample in samples]
     good, columns = index._embed([sample.path for sample in samples], cameras, skip_bad)

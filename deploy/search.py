@@ -115,7 +115,10 @@ def calibrate(
     """Set an index's threshold, from labelled images of its site in any layout that run.py reads."""
     if not 0 < false_accepts < 1:
         raise UserError(f"--false-accepts is a fraction between 0 and 1, such as 0.01 for 1%, not {false_accepts:g}")
-    index, domain = _opened(index, device, method), read_domain(str(data), Path(), "reid", pattern=name_pattern)
+    if not _path(data).exists():
+        raise UserError(f"there is no {data}. Name a folder of labelled images, or a CSV list of them.")
+    index = _opened(index, device, method)
+    domain = read_domain(str(_path(data)), Path(), "reid", pattern=name_pattern)
     return calibrate_on(index, domain, false_accepts, skip_bad)
 
 

@@ -176,6 +176,7 @@ def test_mistakes_are_refused_and_leave_the_index_alone(model, crops, out, tmp_p
         ("overwritten", "query", out, "--html", image, image),
         ("folder that exists", "query", out, image, "--html", tmp_path / "no/page.html"),
         ("without --camera-norm", "query", out, image, "--camera", "gate"),
+        ("labelled images", "calibrate", out, tmp_path / "nothing"),
         ("fraction", "calibrate", out, crops, "--false-accepts", 1),
         ("overwritten", "export", model, "--out", model),
         ("no classes", "predict", model, crops),
