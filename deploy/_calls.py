@@ -99,7 +99,7 @@ class Caller:
         self.calls: dict[str, Future[Message]] = {}  # each site's newest; older ones give up
         self.heard: dict[str, float] = {}
         self.session, self.counts = secrets.randbits(62), itertools.count(1)
-        self.awaited: tuple[list[str], float] = ([], 0.0)  # whom the last message named, and when
+        self.awaited, self.said = set[str](), 0.0  # who has been named as missing, and when
 
     def exchange(self, name: str, request: Message, call: Future[Message]) -> Message | None:
         body, count, known = encode(request), next(self.counts), False
@@ -141,9 +141,10 @@ class Caller:
         return time.monotonic() - self.heard[name]
 
     def say_awaited(self, names: list[str]) -> None:
-        if names and (names != self.awaited[0] or time.monotonic() - self.awaited[1] > 300):
+        """When there is a new one, and every five minutes."""
+        if names and (set(names) - self.awaited or time.monotonic() - self.said > 300):
             say(f"waiting for {some(names, 20)}")
-            self.awaited = (names, time.monotonic())
+            self.awaited, self.said = self.awaited | set(names), time.monotonic()
 
     def ask(self, requests: dict[str, Message], timeout: float | None = None) -> dict[str, Message]:
         """The answers of those who do not fall absent. A site that is only slow is waited for."""
@@ -158,14 +159,14 @@ class Caller:
                 if self.calls[name].done():
                     answers[name] = self.calls[name].result()
                     self.absent.discard(name)
+                    self.awaited.discard(name)
                     waiting.remove(name)
                 elif seconds > timeout:
                     say(f"{name} was silent for {timeout:g} s, so it counts as absent")
                     self.absent.add(name)
                     self.call(name, {"ask": "hello"})
                     waiting.remove(name)
-            self.say_awaited([name for name in waiting if silence[name] > 2 * HOLD])
-        self.awaited = ([], 0.0)
+            self.say_awaited([name for name in waiting if silence[name] > 4 * HOLD])
         return {name: answers[name] for name in requests if name in answers}
 
     def present(self) -> list[str]:

@@ -32,7 +32,8 @@ from deploy._calls import Packet, Send
 from deploy._kits import PROJECT, SERVER, Kit
 from errors import UserError, writing
 
-SILENCE = 10.0  # seconds without progress, after which a message counts as lost
+SILENCE = 15.0  # seconds without progress, after which a message counts as lost
+WINDOW = 2**21  # bytes in flight. FLARE's own 64 MB would look sent at once on a slow link, and then lost
 started: queue.Queue[Any] = queue.Queue()  # FLARE's engine, or the error that stopped it
 
 # A site would look up its private address, to tell the server. And each party would listen, unencrypted, for its jobs.
@@ -92,6 +93,11 @@ def write_workspace(kit: Kit, workspace: Path) -> str:
     files = {
         f"startup/{name}": {"format_version": 2, **party},
         "local/resources.json": {"format_version": 2, "components": [{"id": PROJECT, "path": hook}]},
+        "local/comm_config.json": {
+            "streaming_window_size": WINDOW,
+            "streaming_chunk_size": WINDOW // 4,
+            "streaming_ack_interval": WINDOW // 4,
+        },
         "local/log_config.json": {
             "version": 1,
             "disable_existing_loggers": False,

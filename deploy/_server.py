@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import time
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -129,6 +130,9 @@ def fit(caller: Caller, roster: Roster, command: dict[str, Any], device: torch.d
             after_round(losses)
 
     # Score
+    missed = Counter(site for line in record.metrics for site in line.get("left_out", ()))
+    for site, count in missed.items():
+        say(f"note: {site} was left out of {count} of the {s.rounds} rounds. metrics.jsonl says why.")
     scorer.conclude(record, folder.path, extra)
 
 

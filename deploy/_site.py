@@ -145,6 +145,7 @@ class Site:
         if s.with_test:
             _train_on_test(self.domain)
         plan = Plan(method, s, {self.names.index(self.name): self.domain}, None, request["classes"])
+        say(f"the run is {name} for {s.rounds} rounds; decoding this site's images")
         self.data = load_and_show(plan, Link(), self.device)
 
         def client_at(site: Any, turn: Turn) -> Client:
@@ -157,7 +158,7 @@ class Site:
         self.late, self.model = late_keys(client), scored_part(client, plan.classes)
         shares = ", and a message for another site" if method.share is not Client.share else ""
         size = f"{len(upload)} tensors of {_bytes_of(upload) / 1e6:,.1f} MB in all"
-        say(f"joined {name} for {s.rounds} rounds on {self.device}: a turn sends {size}{shares}")
+        say(f"joined, on {self.device}: a turn sends {size}{shares}")
 
     def file_of(self, client: int, round: int) -> Path:
         return self.out / "clients" / f"{self.run}-{int(client)}-{int(round)}.pt"
