@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ class Roster:
     task: str
     digits: bool
     classes: list[str]
-    sites: dict[str, Message] = field(default_factory=dict)  # each one's answer to `start`
+    sites: dict[str, Message] = field(default_factory=dict)  # its clients are [number, name, images, labels]
     delivered: dict[str, int] = field(default_factory=dict)  # after how many rounds each got the final model
 
     def __post_init__(self) -> None:
@@ -100,20 +100,19 @@ class Roster:
                 if name not in self.sites:
                     self.sites[name] = self.checked(name, answer, s)
                     self.save()
-                    say(f"{name} has joined with {sum(images for _, images, _ in answer['clients']):,} images")
+                    say(f"{name} has joined with {sum(row[2] for row in self.sites[name]['clients']):,} images")
         return [name for name in self.names if name not in caller.absent]
 
     def checked(self, name: str, answer: Message, s: Settings) -> Message:
-        its = [
-            i for i, source in enumerate(sources_of_clients(s.clients, len(self.names))) if self.names[source] == name
-        ]
+        owners = [self.names[source] for source in sources_of_clients(s.clients, len(self.names))]
         try:
-            clients = [[int(i), int(images), int(classes)] for i, images, classes in answer["clients"]]
-            if [i for i, _, _ in clients] == its and min(min(row[1:]) for row in clients) > 0:
-                counts = {str(what): int(count) for what, count in answer["counts"].items()}
-                checksum, generated = int(answer["checksum"]), bool(answer["generated"])
+            sizes = {i: tuple(map(int, answer["clients"][i])) for i, owner in enumerate(owners) if owner == name}
+            clients = [[i, client_name(i, s), images, classes] for i, (images, classes) in sizes.items()]
+            counts = {str(what): int(count) for what, count in answer["counts"].items()}
+            checksum, generated = int(answer["checksum"]), bool(answer["generated"])
+            if min(map(min, sizes.values())) > 0:
                 return {"checksum": checksum, "clients": clients, "counts": counts, "generated": generated}
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             pass
         raise UserError(f"{name} described its data in a way that makes no sense. It needs this version of fedstyle.")
 
@@ -164,10 +163,10 @@ class SiteFederation(Federation):
         super().__init__(s, self.remotes(), new_client)
 
     def remotes(self) -> dict[int, Any]:
-        s, found = self.settings, {}
+        found = {}
         for site, about in self.roster.sites.items():
-            for i, images, classes in about["clients"]:
-                found[i] = Remote(client_name(i, s), site, images, classes, s.steps(images), self.device)
+            for i, name, images, classes in about["clients"]:
+                found[i] = Remote(name, site, images, classes, self.settings.steps(images), self.device)
         return dict(sorted(found.items()))
 
     def present(self) -> list[str]:
@@ -258,7 +257,7 @@ class SiteFederation(Federation):
         losses = self.take(answers, "losses", uploads, fault_in_losses)
         return sent, {i: uploads[i] for i in losses}, losses
 
-    def give_up(self, round: int, faults: dict[str, str]) -> None:
+    def give_up(self, round: int, faults: dict[str, str]) -> NoReturn:
         reasons = "; ".join(f"{name}: {why}" for name, why in faults.items())
         raise FloatingPointError(f"round {round + 1} has no sound upload ({reasons})")
 

@@ -70,6 +70,8 @@ def plan_of(given: dict[str, Any], preset: str | None, roster: Roster) -> Plan:
     chosen = given.get("method", Settings.method)
     method, name = find_method(chosen), name_of(chosen)
     given = _set_apart(given, own_flags(method))
+    if given.get("task", roster.task) != roster.task:
+        raise UserError(f"the run in {roster.out} is for {roster.task}. Drop --task, or choose another --out.")
     targets = targets_of(given, roster.task)
     found = {"sources": roster.names, "task": roster.task, "method": name}
     s = _checked_settings(given | found, preset, method, roster.digits and _are_digits(targets))

@@ -200,7 +200,7 @@ class Site:
         (checksum,) = self.data.checksums.values()
         if request["checksum"] not in (None, checksum):
             raise UserError("this site's images or labels have changed since the run began. Put them back.")
-        clients = [[i, len(site), site.classes] for i, site in self.data.sites.items()]
+        clients = {i: [len(site), site.classes] for i, site in self.data.sites.items()}
         generated = "generated data" in self.domain.layout
         return {"checksum": checksum, "clients": clients, "counts": self.domain.counts(), "generated": generated}
 

@@ -127,7 +127,7 @@ def _join(args: argparse.Namespace, kit: Kit, given: dict[str, Any], folder: Run
         site.ended.unlink(missing_ok=True)
     reached = kit.reaches_server()
     if site.ended.exists() and not reached:
-        say("this run has ended. If its server is going to continue it, pass --resume.")
+        say(f"the run in {folder.path} has ended. Pass --resume if it is to be continued, or a new --out for another.")
     else:
         say(site.what_leaves())
         if not reached:

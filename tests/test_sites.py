@@ -5,18 +5,19 @@ import json
 import shutil
 import threading
 from dataclasses import fields
+from itertools import product
 
 import helpers
 import pytest
 import torch
-from helpers import ROOT, classes, main, market, metrics, result, same_state, weights, words
+from helpers import ROOT, main, market, metrics, picture, result, same_state, weights, words
 from torch.utils._pytree import tree_leaves
 
 import figures
 import images
 from deploy import _calls, _site, sites
 from deploy._calls import Inbox, decode, encode
-from deploy._kits import make_kits
+from deploy._kits import Kit, make_kits
 from errors import UserError
 from settings import Settings
 
@@ -179,8 +180,9 @@ def test_the_servers_folder_is_an_ordinary_runs(net, capsys):
     assert main("--evaluate", net.home / "a/model.pt", "--target", "t", "--data-dir", net.data) == 0
     assert f"mAP {result(net.out)['mAP']:.1f}" in capsys.readouterr().out.splitlines()[-1]
 
-    assert net.serve(QUICK, "--method", "fedavg", "--lr", 0.5) == 2
-    assert "--lr was" in capsys.readouterr().err
+    for change, wanted in ((["--lr", 0.5], "--lr was"), (["--task", "classification"], "is for reid")):
+        assert net.serve(QUICK, "--method", "fedavg", change) == 2
+        assert wanted in capsys.readouterr().err
     assert "at their sites" in helpers.refused(capsys, "--out", net.out, "--resume")
 
 
@@ -198,24 +200,24 @@ def test_figures_of_a_run_in_one_process_with_no_target(net, capsys):
 
 def test_nothing_leaves_but_what_is_logged_and_no_path_or_person_is_in_it(net, tmp_path, capsys):
     secret = tmp_path / "Secret-ward"
-    for person in ("Ada", "Bob", "Cyd", "Dee"):
-        classes(secret, names=[f"{person}-Secret"], count=4)
-    net.join("a", "--task", "reid", data=secret)
+    for seed, (person, shot) in enumerate(product(("Ada", "Bob", "Cyd", "Dee"), ("in_1", "in_2", "out_1", "out_2"))):
+        picture(secret / f"{person}-Secret/secret{shot}.jpg", seed)
+    net.join("a", "--name-pattern", "{identity}/{camera}_*", data=secret)
     net.join("b")
     assert "class names" not in net.sites["a"][0].what_leaves()
-    assert net.serve(QUICK, "--method", "dacs+stablefdg", "--validate", 0.5, "--score-sources", "--any-camera") == 0
+    assert net.serve(QUICK, "--method", "dacs+stablefdg", "--validate", 0.5, "--score-sources") == 0, net.errors
 
     answers = [answer for name, answer in net.answers if name == "a"]
     log = [json.loads(line) for line in (tmp_path / "a/sent.jsonl").read_text().splitlines()]
     assert len(log) == len(answers) > 8
     for answer, line in zip(answers, log, strict=True):
-        assert b"Secret" not in encode(answer)
+        assert b"secret" not in encode(answer).lower()
         assert {leaf for leaf in tree_leaves(answer) if isinstance(leaf, str)} <= {"reid"}
         tensors = [leaf for leaf in tree_leaves(answer) if isinstance(leaf, torch.Tensor)]
         assert [{"shape": [*each.shape], "bytes": each.nbytes} for each in tensors] == [*line["tensors"].values()]
         assert all(each.untyped_storage().nbytes() == each.nbytes for each in tensors)
         assert all(name.split("/")[2].startswith(("model.extractor.", "mu_", "sigma_")) for name in line["tensors"])
-    assert not any(b"Secret" in path.read_bytes() for path in net.out.rglob("*") if path.is_file())
+    assert not any(b"secret" in path.read_bytes().lower() for path in net.out.rglob("*") if path.is_file())
 
 
 def test_a_failure_stays_at_its_site(net, monkeypatch, capsys):
@@ -297,6 +299,24 @@ def test_a_site_decodes_its_images_once(net, monkeypatch):
     assert net.run() == 2
     assert net.serve(QUICK) == 0
     assert len(loads) == 2
+
+
+def test_a_site_takes_no_command_of_flares_and_nothing_from_another_site():
+    from nvflare.fuel.f3.cellnet.defs import CellChannel, MessageHeaderKey, MessageType
+    from nvflare.fuel.f3.message import Message
+
+    from deploy._flare import STREAM_CHANNEL, only_messages, only_to_the_server
+
+    def message(origin, destination, channel, kind=MessageType.REQ):
+        keys = MessageHeaderKey
+        return Message({keys.ORIGIN: origin, keys.DESTINATION: destination, keys.CHANNEL: channel, keys.MSG_TYPE: kind})
+
+    assert only_messages(message("server", "a", STREAM_CHANNEL)) is None
+    assert only_messages(message("server", "a", CellChannel.SERVER_MAIN, MessageType.REPLY)) is None
+    assert only_messages(message("server", "a", CellChannel.CLIENT_MAIN))  # jobs, shells, shutdowns
+    assert only_messages(message("b", "a", STREAM_CHANNEL))
+    assert only_to_the_server(message("b", "server", STREAM_CHANNEL)) is None
+    assert only_to_the_server(message("b", "a", STREAM_CHANNEL))
 
 
 BAD = {
@@ -449,6 +469,20 @@ def test_an_inbox_ignores_a_request_that_a_newer_one_overtook(monkeypatch):
         packet = {"session": session, "count": count, "request": encode({"count": count})}
         assert inbox.handle(packet) == {"known": known}
         assert inbox.take(0) == (((session, count), {"count": count}) if known else None)
+
+
+def test_a_site_with_the_final_model_does_not_wait_for_a_server_that_is_gone(net, monkeypatch, capsys):
+    assert net.run("--rounds", 0) == 0
+    monkeypatch.setattr(Kit, "reaches_server", lambda kit: False)
+    assert sites._status(words("join", net.kits("ab") / "a", "--data", net.data / "a", "--out", net.home / "a")) == 0
+    assert "has ended" in capsys.readouterr().err
+
+    net.join("b")
+    site, inbox = net.sites["b"]
+    monkeypatch.setattr(inbox, "take", lambda timeout: None)
+    monkeypatch.setattr(_site, "GRACE", 0)
+    _site.attend(site, inbox, lambda: False)
+    assert not site.dismissed
 
 
 # Kits and flags
