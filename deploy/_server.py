@@ -44,8 +44,9 @@ def targets_of(given: dict[str, Any], task: str | None) -> list[Domain]:
     return read_domains(names, data_dir, task, given.get("cuhk03"), given.get("name_pattern", ())) if names else []
 
 
-def union_of_classes(caller: Caller) -> list[str]:
-    answers = caller.ask_enough({"ask": "classes"})
+def union_of_classes(caller: Caller, targets: list[Domain], task_was_given: bool) -> list[str]:
+    at_target = sorted({sample.label for target in targets for sample in target.splits["test"]})
+    answers = caller.ask_enough({"ask": "classes", "at_target": at_target, "task_was_given": task_was_given})
     own = {name: set(map(str, answer.get("classes", ()))) for name, answer in answers.items()}
     classes = sorted(set().union(*own.values()), key=lambda label: (natural(label), label))
     for name, labels in own.items():
@@ -56,11 +57,17 @@ def union_of_classes(caller: Caller) -> list[str]:
 
 def new_roster(caller: Caller, given: dict[str, Any], out: Path) -> Roster:
     """Settle the task and the classes with the sites. Bare folders are people if any site or the target has people."""
-    certain = [target.task for target in targets_of(given, given.get("task")) if not target.task_is_a_guess]
+    targets = targets_of(given, given.get("task"))
+    certain = [target.task for target in targets if not target.task_is_a_guess]
     hellos = caller.ask_enough({"ask": "hello"}).values()
     theirs = "reid" if any(hello.get("task") == "reid" for hello in hellos) else "classification"
     task = given.get("task") or next(iter(certain), theirs)
-    classes = [] if task == "reid" else union_of_classes(caller)
+    if task != "reid" and not (targets or "task" in given) and any(hello.get("guessed") for hello in hellos):
+        raise UserError(
+            "the sites have bare folders, whose names they would send as classes. Pass --task classification if they "
+            "are classes, or --task reid if they are people."
+        )
+    classes = [] if task == "reid" else union_of_classes(caller, targets_of(given, task), "task" in given)
     digits = all(hello.get("digits") is True for hello in hellos)
     return Roster(out, secrets.randbits(48), caller.names, task, digits, classes)
 

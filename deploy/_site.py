@@ -54,6 +54,7 @@ class Site:
         self.out = Path(flags["out"]).expanduser()
         self.ended = self.out / ".ended"  # model.pt is the last round's
         self.domain = self.read(flags.get("task"))
+        self.guessed = self.domain.task_is_a_guess and "task" not in flags
         self.started: Message | None = None  # the request that the images were loaded for, less its weights
         self.dismissed = False
 
@@ -77,7 +78,11 @@ class Site:
         return sorted({sample.label for sample in self.domain.splits["train"]})
 
     def what_leaves(self) -> str:
-        classes = f", and the class names {some(self.own_classes())}" if self.domain.task != "reid" else ""
+        classes = (
+            f". In a run for classification, so will the names {some(self.own_classes())}"
+            if self.domain.task != "reid"
+            else ""
+        )
         return (
             f"What will leave {self.name}: its trained weights and mean losses each round; any message that the method "
             "shares with another site; scores, if the run asks for them; counts of its images and labels, and a "
@@ -187,10 +192,17 @@ class Site:
     # The requests
 
     def hello(self, request: Message) -> Message:
-        return {"task": self.domain.task, "digits": _are_digits([self.domain])}
+        return {"task": self.domain.task, "guessed": self.guessed, "digits": _are_digits([self.domain])}
 
     def classes(self, request: Message) -> Message:
-        return {"classes": self.own_classes()}
+        """Bare folders may be named for people. They count as classes if an operator says so, or the target has one."""
+        classes = self.own_classes()
+        if self.guessed and not request["task_was_given"] and not set(classes) & set(request["at_target"]):
+            raise UserError(
+                f"the names {some(classes, 3)} would be sent as classes, but the server's target has none of them. "
+                "Pass --task reid if they are people, and otherwise --task classification."
+            )
+        return {"classes": classes}
 
     def start(self, request: Message) -> Message:
         run = {key: value for key, value in request.items() if key not in ("start", "checksum")}

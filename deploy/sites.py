@@ -28,8 +28,8 @@ from methods import METHODS, find_method, own_flags
 from progress import say
 from settings import COUNT, GROUP_OF, add_flags, add_own_flags, number, restored
 
-_NOT_FOR_SERVE = {"sources", "holdout", "rank_timeout"}
-_FOR_JOIN = _site.OWN - {"rank_timeout"} | {"task"}
+_NOT_FOR_SERVE = {"sources", "holdout", "out", "rank_timeout"}
+_FOR_JOIN = _site.OWN - {"out", "rank_timeout"} | {"task"}
 _MODES = ("command", "kit", "preset", "resume", "min_sites", "timeout")  # what the parsed flags hold besides settings
 _TIMEOUT = 120.0
 
@@ -49,6 +49,7 @@ def _make_parser(argv: Sequence[str]) -> Parser:
 
     serve = commands.add_parser("serve", help="run the server", usage="%(prog)s KIT --out RUN [run.py's flags]")
     serve.add_argument("kit", metavar="KIT", type=Path, help="the server's kit")
+    serve.add_argument("--out", required=True, metavar="RUN", help="the run's folder; a run that is there goes on")
     serve.add_argument("--min-sites", type=COUNT, metavar="N", help="go on while N sites are present (default: all)")
     serve.add_argument(
         "--timeout",
@@ -66,6 +67,7 @@ def _make_parser(argv: Sequence[str]) -> Parser:
     join = commands.add_parser("join", help="run a site", usage="%(prog)s KIT --data FOLDER --out DIR [options]")
     join.add_argument("kit", metavar="KIT", type=Path, help="this site's kit")
     join.add_argument("--data", required=True, metavar="FOLDER", help="this site's images")
+    join.add_argument("--out", required=True, metavar="DIR", help="for its private state, its log and the final model")
     join.add_argument("--method", default=argparse.SUPPRESS, help="the run's method file, or the only method to accept")
     join.add_argument("--allow-images", action="store_true", help="let a method send images or spectra, as feddg does")
     join.add_argument("--resume", action="store_true", help="wait for the server to continue a run that has ended")
@@ -149,8 +151,6 @@ def _dispatch(argv: Sequence[str]) -> None:
     if (kit.name == SERVER) != (args.command == "serve"):
         whose, right = ("the server's", "serve") if kit.name == SERVER else (f"the site {kit.name}'s", "join")
         raise UserError(f"{args.kit} is {whose} kit, which is for `{right}`. Give this party's own.")
-    if "out" not in given:
-        raise UserError(f"give --out, the folder in which `{args.command}` keeps its part of the run")
     folder = RunFolder(given["out"])
     folder.create()
     with folder.claim():

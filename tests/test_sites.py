@@ -10,7 +10,7 @@ from itertools import product
 import helpers
 import pytest
 import torch
-from helpers import ROOT, main, market, metrics, picture, result, same_state, weights, words
+from helpers import ROOT, classes, main, market, metrics, picture, result, same_state, weights, words
 from torch.utils._pytree import tree_leaves
 
 import figures
@@ -159,7 +159,7 @@ def test_the_servers_weights_reach_sites_that_have_no_such_file(net, tmp_path):
     from torchvision.models import resnet18
 
     torch.save(resnet18().state_dict(), tmp_path / "start.pth")
-    flags = ["--method", "fedavg", "--backbone", "resnet18", "--weights", tmp_path / "start.pth"]
+    flags = ["--method", "fedavg", "--rounds", 1, "--backbone", "resnet18", "--weights", tmp_path / "start.pth"]
     assert net.run(*flags) == 0
     assert net.matches(net.alone(*flags))
     assert not any("start.pth" in leaf for _, ask in net.requests for leaf in tree_leaves(ask) if type(leaf) is str)
@@ -204,7 +204,7 @@ def test_nothing_leaves_but_what_is_logged_and_no_path_or_person_is_in_it(net, t
         picture(secret / f"{person}-Secret/secret{shot}.jpg", seed)
     net.join("a", "--name-pattern", "{identity}/{camera}_*", data=secret)
     net.join("b")
-    assert "class names" not in net.sites["a"][0].what_leaves()
+    assert "the names" not in net.sites["a"][0].what_leaves()
     assert net.serve(QUICK, "--method", "dacs+stablefdg", "--validate", 0.5, "--score-sources") == 0, net.errors
 
     answers = [answer for name, answer in net.answers if name == "a"]
@@ -218,6 +218,20 @@ def test_nothing_leaves_but_what_is_logged_and_no_path_or_person_is_in_it(net, t
         assert all(each.untyped_storage().nbytes() == each.nbytes for each in tensors)
         assert all(name.split("/")[2].startswith(("model.extractor.", "mu_", "sigma_")) for name in line["tensors"])
     assert not any(b"secret" in path.read_bytes().lower() for path in net.out.rglob("*") if path.is_file())
+
+
+def test_folders_named_for_people_are_not_sent_as_classes_on_a_guess(net, tmp_path, capsys):
+    def run(*flags):
+        net.errors.clear()
+        for seed, name in enumerate("ab"):
+            people = [f"secret {person} {name}" for person in ("ada", "bob", "cyd")]
+            net.join(name, data=classes(tmp_path / "people" / name, seed, people))
+        return net.serve(QUICK, "--rounds", 0, *flags)
+
+    assert run() == 2 and "--task reid if they are people" in capsys.readouterr().err
+    assert run("--target", "r") == 2 and "--task reid if they are people" in str(net.errors)
+    assert run("--target", "t") == 0 and result(net.out)["settings"]["task"] == "reid"
+    assert not any(b"secret" in encode(answer) for _, answer in net.answers)
 
 
 def test_a_failure_stays_at_its_site(net, monkeypatch, capsys):
