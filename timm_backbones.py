@@ -83,6 +83,34 @@ class _PositionNorm(nn.Module):
         return F.layer_norm(maps.permute(0, 2, 3, 1), maps.shape[1:2]).permute(0, 3, 1, 2)
 
 
+class _Depthwise(nn.Module):
+    """A depthwise convolution. A CPU is slow to find the gradient of a wide kernel on a small map, so there it is
+    trained as one matrix product for each channel."""
+
+    def __init__(self, convolution: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias = convolution.weight, convolution.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        channels, _, side, _ = self.weight.shape
+        positions = x.shape[2] * x.shape[3]
+        if not (x.is_cpu and positions <= 72 and self.training and self.weight.requires_grad):
+            return F.conv2d(x, self.weight, self.bias, padding=side // 2, groups=channels)
+        impulses = torch.eye(positions, dtype=self.weight.dtype).view(positions, 1, *x.shape[2:])
+        matrices = self.weight.flatten(1) @ F.unfold(impulses, side, padding=side // 2).transpose(0, 1).flatten(1)
+        y = x.flatten(2).transpose(0, 1).contiguous() @ matrices.view(channels, positions, positions)
+        y = y.transpose(0, 1).view(x.shape).contiguous(memory_format=torch.channels_last)
+        return y if self.bias is None else y + self.bias.to(y.dtype)[:, None, None]
+
+
+def _replace_depthwise(model: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, c in parent.named_children():
+            if type(c) is nn.Conv2d and c.groups == c.in_channels == c.out_channels and c.padding_mode == "zeros":
+                if (c.kernel_size, c.padding, c.stride, c.dilation) == ((7, 7), (3, 3), (1, 1), (1, 1)):
+                    setattr(parent, name, _Depthwise(c))
+
+
 def _refuse(name: str, reason: str) -> Exception:
     from errors import UserError
 
@@ -241,6 +269,7 @@ def _one_stage(name: str, model: Any, features: Any) -> list[Layers]:
 def _cut(name: str, model: Any, size: tuple[int, int], kept: int) -> list[Layers]:
     """The first `kept` stages, or one that holds the whole network. They take over the model's layers."""
     x = torch.zeros(1, 3, *size)
+    _replace_depthwise(model)
     try:
         calls, features = _trace(model, x)
     except (AssertionError, RuntimeError, ValueError) as error:

@@ -18,6 +18,7 @@ from networks import spec_of
 from recipe import FedStyle2
 from reid_model import Extractor, Spec, TrainedModel, load_model, map_size, save_model
 from settings import resolve
+from timm_backbones import _Depthwise
 from weights import pretrained_extractor
 
 
@@ -168,3 +169,15 @@ def test_a_run_names_its_backbone_and_its_model_reopens(name, method, task, requ
     assert main(request.getfixturevalue(task), flags, "--pixel-scaling", 0.25, 2, "--out", out) == 0
     assert load_model(out / "model.pt").spec.pixel_scaling == (0.25, 0.25, 0.25, 2, 2, 2)
     assert result(out)["backbone"] == load_model(out / "model.pt").spec.backbone == f"timm:{name}"
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (6, 3), (3, 9), (12, 6), (10, 8)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_depthwise_convolution_trains_alike_on_small_and_large_maps(shape, bias):
+    torch.manual_seed(0)
+    plain = torch.nn.Conv2d(5, 5, 7, padding=3, groups=5, bias=bias).double().to(memory_format=torch.channels_last)
+    x = torch.randn(3, 5, *shape, dtype=torch.float64, requires_grad=True)
+    ours, theirs, inputs = _Depthwise(plain)(x), plain(x), [x, *plain.parameters()]
+    assert_close(ours, theirs)
+    direction = torch.randn_like(theirs)
+    assert_close(torch.autograd.grad(ours, inputs, direction), torch.autograd.grad(theirs, inputs, direction))
