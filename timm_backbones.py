@@ -87,7 +87,7 @@ class _Depthwise(nn.Module):
     """A depthwise convolution. A CPU is slow to find the gradient of a wide kernel on a small map, so there it is
     trained as one matrix product for each channel."""
 
-    def __init__(self, convolution: nn.Conv2d) -> None:
+    def __init__(self, convolution: Any) -> None:
         super().__init__()
         self.weight, self.bias = convolution.weight, convolution.bias
 
@@ -104,11 +104,12 @@ class _Depthwise(nn.Module):
 
 
 def _replace_depthwise(model: nn.Module) -> None:
+    """Those of 7x7 that keep a map's size, as ConvNeXt's do."""
     for parent in list(model.modules()):
         for name, c in parent.named_children():
-            if type(c) is nn.Conv2d and c.groups == c.in_channels == c.out_channels and c.padding_mode == "zeros":
-                if (c.kernel_size, c.padding, c.stride, c.dilation) == ((7, 7), (3, 3), (1, 1), (1, 1)):
-                    setattr(parent, name, _Depthwise(c))
+            depthwise = type(c) is nn.Conv2d and c.groups == c.in_channels == c.out_channels
+            if depthwise and (c.kernel_size, c.padding, c.stride, c.dilation) == ((7, 7), (3, 3), (1, 1), (1, 1)):
+                setattr(parent, name, _Depthwise(c))
 
 
 def _refuse(name: str, reason: str) -> Exception:
