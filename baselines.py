@@ -330,7 +330,7 @@ class FedTM(Client):
             sizes: dict[str, Any] = dict(backbone="resnet50-ibn-b", size=(384, 128), pad=10, lr=0.005)
             sizes |= dict(last_stage=3 if backbone_of(s.backbone).convolutional else 4, rounds=15, iters=1000)
         elif backbone_of(s.backbone).pretrained:
-            sizes = dict(matcher_width=128, matcher_hidden=512, lr=0.02, rounds=s.rounds)
+            sizes = dict(matcher_width=128, matcher_hidden=512, lr=0.02, distort=False, rounds=s.rounds)
         else:
             sizes = dict(matcher_width=64, matcher_hidden=128, lr=0.02, rounds=s.rounds)
         milestones = (round(2 / 3 * sizes["rounds"]),)
@@ -343,7 +343,8 @@ class FedTM(Client):
         if settings.prototypes:
             raise UserError(f"--method {settings.method} has a loss of its own. Drop --prototypes.")
         matcher = settings.matcher_width, settings.matcher_layers, settings.matcher_hidden
-        return dict(matcher=matcher, cosine=True, neck=False, gem=1.0, flip_test=False, whiten=False, feature_scale=1.0)
+        of_pooling = dict(neck=False, gem=1.0, flip_test=False, whiten=False, feature_scale=1.0, centre_stripes=False)
+        return of_pooling | dict(matcher=matcher, cosine=True)
 
     def batches(self, site: Site, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         s, extractor = self.settings, self.model.extractor

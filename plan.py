@@ -181,6 +181,7 @@ def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks:
         (s.prototypes, "with --prototypes", "margin"),
         (s.partition == "single", "with --partition single", "dirichlet dirichlet_cap"),
         (alone and not issubclass(method, SCAFFOLD), "with one client a round", "weighting shift"),
+        (s.stripes == 1, "with one stripe", "centre_stripes"),
         (pad == 0, "with --pad 0", "pad_edge"),
         (not s.lambda_div, "with --lambda-div 0", "distance"),
         (not s.lambda_au, "with --lambda-au 0", "au_terms"),

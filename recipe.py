@@ -76,15 +76,16 @@ class FedStyle2(Client):
             recipe |= dict(lr=2e-4, instance_norm=False)
             if s.task == "reid":  # a step costs about three of ResNet-18's
                 recipe |= dict(lr=2e-4 if backbone.tokens else 3e-4, gem=1.0, rounds=3 * s.rounds)
+                recipe |= dict(centre_stripes=True, instance_norm=backbone.convolutional and not backbone.tokens)
         if backbone.family == "timm" and not backbone.convolutional:
             recipe["freeze"] = 0  # it is all one stage
         return recipe | ({} if s.size == settings.size else {"size": s.size})
 
     @classmethod
     def parts(cls, settings: Settings) -> dict[str, Any]:
-        """A LayerNorm's output is larger than a ResNet's map, for which the triplets' margin was chosen."""
-        scaled = settings.task == "reid" and _is_modern(backbone_of(settings.backbone))
-        return super().parts(settings) | ({"feature_scale": 0.3} if scaled else {})
+        """A LayerNorm's output is larger than a ResNet's map, for which the margin and the ridge were chosen."""
+        modern = settings.task == "reid" and _is_modern(backbone_of(settings.backbone))
+        return super().parts(settings) | ({"feature_scale": 0.3, "ridge": 1 / 64} if modern else {})
 
 
 class FedStyle(Client):

@@ -61,6 +61,8 @@ class Spec:
     feature_scale: float = 1.0  # multiplies the pooled feature, against which the triplets' margin is measured
     signed_gem: bool = False  # GeM keeps the negative half of the map of a method's own network, as it does timm's
     matcher: tuple[int, ...] = ()  # TransMatcher's width, layers and hidden size, if pairs of images are matched
+    centre_stripes: bool = False
+    ridge: float = 1 / 512  # of the whitening; a larger one whitens less
 
     def scaled(self, features: Tensor) -> Tensor:
         """To unit length, where retrieval is by cosine distance."""
@@ -147,7 +149,7 @@ class Extractor(nn.Module):
             self.matcher = Matcher(rows * columns, *spec.matcher)
             self.dim = spec.stripes * self.matcher.width * len(self.matcher.layers)
         self.neck = nn.BatchNorm1d(self.dim, affine=False) if spec.task == "reid" and spec.neck else nn.Identity()
-        self.whitening = Whitening(self.dim) if spec.whiten else None
+        self.whitening = Whitening(self.dim, ridge=spec.ridge) if spec.whiten else None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def train(self, mode: bool = True) -> Extractor:
@@ -268,6 +270,9 @@ class TrainedModel(nn.Module):
             features = (features + self.extractor(x.flip(3))) / 2
         if self.extractor.whitening is not None:
             features = self.extractor.whitening(self.spec.scaled(features))
+        if self.spec.centre_stripes and self.spec.stripes > 1:  # what all stripes share is mostly the camera's style
+            stripes = features.unflatten(1, (-1, self.spec.stripes, self.extractor.channels[-1]))
+            features = (stripes - stripes.mean(2, keepdim=True)).flatten(1)
         return self.spec.scaled(features)
 
     @property

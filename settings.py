@@ -179,6 +179,7 @@ class Settings:
     matcher_hidden: int = _beside(FedTM, "matcher_hidden", "transmatcher")
     distort: bool = _beside(FedTM, "distort", "transmatcher")
     pixel_scaling: tuple[float, ...] = flag("model", Spec.pixel_scaling, "the mean and standard deviation, or three of each, by which the weights expect pixels in [0, 1] to be scaled", type=WEIGHT, nargs="+", metavar="X", shown="from the weights' configuration")
+    centre_stripes: bool = flag("ingredients", Spec.centre_stripes, "for re-ID, take the mean of an image's stripes from each of them; training is unchanged")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -446,8 +447,9 @@ def validated(s: Settings) -> Settings:
         raise UserError(
             "--prototypes is for re-ID: they stay at their site, so they could not classify. Drop the flag."
         )
-    if s.whiten and s.task != "reid":
-        raise UserError("--whiten is for re-ID: a classifier compares no distances. Drop the flag.")
+    for name in ("whiten", "centre_stripes"):
+        if getattr(s, name) and s.task != "reid":
+            raise UserError(f"{as_flag(name)} is for re-ID: a classifier compares no distances. Drop the flag.")
     if s.partition == "label" and s.task == "reid":
         raise UserError("--partition label is for classification: an identity stays with one client. Use multi.")
     if s.keep_best and not s.validate:

@@ -34,6 +34,17 @@ def test_cosine_and_the_flipped_copy():
     assert_close(model(flip_test=True, cosine=True)(x), total / total.norm(dim=1, keepdim=True))
 
 
+@pytest.mark.parametrize("highlighter", [False, True])
+def test_centred_stripes_lose_their_mean_in_scoring_alone(highlighter):
+    plain, centred = (model(stripes=2, highlighter=highlighter, centre_stripes=on) for on in (False, True))
+    x = torch.randn(3, 3, 64, 32)
+    parts = plain(x).split(plain.extractor.channels[-1], 1)
+    halves = [(top - bottom) / 2 for top, bottom in zip(parts[::2], parts[1::2], strict=True)]
+    assert_close(centred(x), torch.cat([sign * half for half in halves for sign in (1, -1)], 1))
+    assert_close(centred.extractor(x), plain(x))
+    assert_close(model(centre_stripes=True)(x), model()(x))  # one stripe would leave nothing
+
+
 def test_jitter_keeps_greys_grey_and_stays_in_range():
     greys = augment.jitter(torch.full((500, 3, 1, 1), 0.5), 0.2)
     assert_close(greys, greys[:, :1].expand_as(greys))

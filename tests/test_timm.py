@@ -149,7 +149,8 @@ def test_the_recipe_goes_by_the_kind_of_network():
     (resnet, plain), (convnext, scaled) = recipe_for("test_resnet"), recipe_for("test_convnext")
     ours = resolve({"sources": ["a"]}, "medium", method_defaults=FedStyle2.defaults)
     assert replace(resnet, backbone=ours.backbone, weights=ours.weights) == ours and plain.feature_scale == 1
-    assert convnext.lr < resnet.lr and not convnext.instance_norm and scaled.feature_scale < 1
+    assert convnext.lr < resnet.lr and scaled.feature_scale < 1 and scaled.centre_stripes and not plain.centre_stripes
+    assert convnext.instance_norm and not recipe_for("vit_small_patch14_dinov2")[0].instance_norm
     assert recipe_for("test_convnext", task="classification")[1].feature_scale == 1
     assert recipe_for("vit_small_patch14_dinov2")[0].size == (98, 42)
     assert recipe_for("small_xcit")[0].freeze == 0 and convnext.weights == "timm"
