@@ -330,7 +330,7 @@ class FedTM(Client):
             sizes: dict[str, Any] = dict(backbone="resnet50-ibn-b", size=(384, 128), pad=10, lr=0.005)
             sizes |= dict(last_stage=3 if backbone_of(s.backbone).convolutional else 4, rounds=15, iters=1000)
         elif backbone_of(s.backbone).pretrained:
-            sizes = dict(matcher_width=128, matcher_hidden=512, lr=0.02, distort=False, rounds=s.rounds)
+            sizes = dict(matcher_width=128, matcher_hidden=512, lr=0.05, distort=False, rounds=s.rounds)
         else:
             sizes = dict(matcher_width=64, matcher_hidden=128, lr=0.02, rounds=s.rounds)
         milestones = (round(2 / 3 * sizes["rounds"]),)
