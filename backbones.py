@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import timm_backbones
 from augment import MEAN, STD
 
 VIT_PATCH, VIT_WIDTH = 16, 768
@@ -216,6 +215,7 @@ def vit(size: tuple[int, int], stride: int, eps: float, drop_path: float = 0.0) 
 @torch.no_grad()
 def _timm(spec: Any, model: Any = None) -> tuple[list[Stage], list[int]]:
     """`model` is timm's own, if it has been built and loaded already."""
+    import timm_backbones  # here, so that a copy of this file does without it
     from errors import UserError
 
     name = spec.backbone.removeprefix("timm:")
@@ -273,6 +273,8 @@ def backbone_of(name: str) -> Backbone:
     from errors import UserError
 
     if name.startswith("timm:"):
+        import timm_backbones
+
         about = timm_backbones._describe(name.removeprefix("timm:"))
         return Backbone("timm", _timm, **{key: value for key, value in about.items() if key != "sized"})
     if name not in BACKBONES:

@@ -173,7 +173,7 @@ class Settings:
     with_test: bool = flag("data", False, "train on each source's test images too")
     splits: int = flag("scoring", 0, "score a re-ID target that has no split of its own, such as VIPeR, on N random halves", type=number(int, 0, 1000), metavar="N", shown="on all of it")
     rerank: bool = flag("scoring", False, "k-reciprocal re-ranking; this uses the target's unlabelled images, and the score is marked so")
-    shortlist: int = flag("scoring", SHORTLIST, "a matcher sees only this many gallery images for a query, the nearest by a vector; 0 matches every pair", type=WHOLE, metavar="K")
+    shortlist: int = flag("scoring", SHORTLIST, "a matcher sees only this many gallery images for a query, the nearest by a vector; 0 matches every pair", type=number(int, 0, 10**9), metavar="K")
     matcher_width: int = _beside(FedTM, "matcher_width", "transmatcher")
     matcher_layers: int = _beside(FedTM, "matcher_layers", "transmatcher")
     matcher_hidden: int = _beside(FedTM, "matcher_hidden", "transmatcher")

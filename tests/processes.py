@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import runpy
+import signal
 import socket
 import sys
 import tempfile
@@ -20,6 +21,7 @@ if sys.platform == "linux":
 
 
 def act_as_python(argv, env, cwd, logs):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a suite run in the background inherits it ignored
     os.chdir(cwd)
     os.environ.update(env)
     for number, name in enumerate(("stdout", "stderr"), 1):
