@@ -270,14 +270,14 @@ BACKBONES = {
 
 def backbone_of(name: str) -> Backbone:
     """`name` is the value of `--backbone`."""
-    from errors import UserError
-
     if name.startswith("timm:"):
         import timm_backbones
 
         about = timm_backbones._describe(name.removeprefix("timm:"))
         return Backbone("timm", _timm, **{key: value for key, value in about.items() if key != "sized"})
     if name not in BACKBONES:
+        from errors import UserError
+
         raise UserError(f"there is no --backbone {name}. Choose {', '.join(BACKBONES)} or timm:NAME.")
     return BACKBONES[name]
 
