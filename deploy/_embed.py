@@ -1,20 +1,17 @@
 """Many images through a trained model: faster than its own `embed` on a CPU, with progress, and past bad files."""
 
-import copy
 import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch import Tensor
 
 from augment import to_input
+from deploy._layers import for_cpu
 from deploy._store import Columns
 from errors import DIVERGED, UserError, some
 from images import Images, Source, ahead
@@ -22,45 +19,6 @@ from progress import say
 from reid_model import TrainedModel
 
 CPU_BATCH_PIXELS = 8 * 256 * 128  # a larger batch's maps fall out of the processor's cache
-
-
-class Folded(nn.Module):
-    """A convolution and its BatchNorm as one, for a CPU.
-
-    oneDNN's kernels work along a row of the map, and idle if it is short. So a narrow map [B, C, H, W] goes in as one
-    volume [1, C, H, W, B], whose rows are the batch, under a kernel that is one image thick.
-    """
-
-    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
-        super().__init__()
-        self.conv: Any = fuse_conv_bn_eval(conv, norm)
-
-    def forward(self, x: Tensor) -> Tensor:
-        conv = self.conv
-        if x.shape[3] >= 8 or conv.groups > 1 or not torch.backends.mkldnn.is_available():
-            return conv(x)
-        volume = x.permute(1, 2, 3, 0)[None].contiguous(memory_format=torch.channels_last_3d)
-        shape = (*conv.padding, 0), (*conv.stride, 1), (*conv.dilation, 1)
-        return torch.mkldnn_convolution(volume, conv.weight[..., None], conv.bias, *shape, 1)[0].permute(3, 0, 1, 2)
-
-
-@torch.no_grad()
-def for_cpu(model: TrainedModel) -> TrainedModel:
-    """A copy with each BatchNorm folded into the convolution that is declared before it. That need not be the one
-    that feeds it, so the copy is tried, and the model itself is returned if they differ."""
-    fast = copy.deepcopy(model)
-    x = torch.randn(2, 3, *model.spec.size, generator=torch.Generator().manual_seed(0))
-    expected = model(x)
-    try:
-        for parent in list(fast.modules()):
-            for (first, conv), (second, norm) in pairwise(list(parent.named_children())):
-                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and conv.padding_mode == "zeros":
-                    setattr(parent, first, Folded(conv, norm))
-                    setattr(parent, second, nn.Identity())
-        same = (fast(x) - expected).norm() <= 1e-4 * expected.norm()
-    except (AssertionError, AttributeError, RuntimeError, TypeError):  # layers that do not fit together
-        return model
-    return fast if same else model
 
 
 def shown(name: str) -> str:

@@ -19,7 +19,7 @@ from torch import nn
 
 import bench
 from checkpoint import locked
-from deploy import _calibrate, _embed, _export, _index, _timing, _update, search
+from deploy import _calibrate, _embed, _export, _index, _layers, _timing, _update, search
 from evaluate import standardise_by_camera
 from images import Images, sources_of
 from reid_model import Extractor, Spec, TrainedModel, load_model, save_model
@@ -359,14 +359,20 @@ class Preactivated(nn.Module):
         return self.conv(self.norm(3 * x + 1).relu())
 
 
+@pytest.mark.parametrize("size", [(1, 1), (4, 8), (9, 14), (7, 11)])
+def test_winograds_tiles_equal_the_convolution(size):
+    conv, x = nn.Conv2d(3, 5, 3, padding=1).double(), torch.randn(2, 3, *size, dtype=torch.float64)
+    torch.testing.assert_close(_layers.Winograd(conv)(x), conv(x), atol=1e-12, rtol=0)
+
+
 def test_folding_changes_no_feature():
-    plain = model_of(backbone="resnet18", last_stage=2, size=(64, 32), instance_norm=True, stripes=2)
-    fast, x = _embed.for_cpu(plain), torch.randn(3, 3, 64, 32)
+    plain = model_of(backbone="resnet18", last_stage=3, size=(32, 64), instance_norm=True, stripes=2)
+    fast, x = _layers.for_cpu(plain), torch.randn(3, 3, 32, 64)
     assert not any(isinstance(layer, nn.BatchNorm2d) for layer in fast.modules())
     torch.testing.assert_close(fast(x), plain(x), atol=1e-4, rtol=1e-4)
     for width in (3, 5):
         own = model_of(own=[Preactivated(width)])
-        assert _embed.for_cpu(own) is own
+        assert _layers.for_cpu(own) is own
 
 
 def test_predict_agrees_with_classify(crops, tmp_path, command):
