@@ -42,7 +42,7 @@ class Winograd(nn.Module):
         self.weight = (kernel.kron(kernel) @ taps.reshape(9, -1)).view(36, *taps.shape[2:])
 
     def forward(self, x: Tensor) -> Tensor:
-        b, channels, h, w = x.shape
+        channels, h, w = x.shape[1:]
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -w % 4, 1, 1 + -h % 4))
         tiles = padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3)  # [6, 6, B, rows, columns, C]
         products = (self.into @ tiles.reshape(36, -1)).view(36, -1, channels) @ self.weight
