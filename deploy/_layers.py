@@ -67,6 +67,8 @@ class Folded(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         conv = self.conv
+        if (conv.kernel_size, conv.padding, conv.stride, conv.groups) == ((1, 1), (0, 0), (1, 1), 1):
+            return F.linear(x.permute(0, 2, 3, 1), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
         if x.shape[3] >= 8 or conv.groups > 1 or not torch.backends.mkldnn.is_available():
             return self.on_wide_maps(x)
         volume = x.permute(1, 2, 3, 0)[None].contiguous(memory_format=torch.channels_last_3d)

@@ -365,8 +365,9 @@ def test_winograds_tiles_equal_the_convolution(size):
     torch.testing.assert_close(_layers.Winograd(conv)(x), conv(x), atol=1e-12, rtol=0)
 
 
-def test_folding_changes_no_feature():
-    plain = model_of(backbone="resnet18", last_stage=3, size=(32, 64), instance_norm=True, stripes=2)
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
+def test_folding_changes_no_feature(backbone):
+    plain = model_of(backbone=backbone, last_stage=3, size=(32, 64), instance_norm=True, stripes=2)
     fast, x = _layers.for_cpu(plain), torch.randn(3, 3, 32, 64)
     assert not any(isinstance(layer, nn.BatchNorm2d) for layer in fast.modules())
     torch.testing.assert_close(fast(x), plain(x), atol=1e-4, rtol=1e-4)
