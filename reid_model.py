@@ -270,7 +270,7 @@ class TrainedModel(nn.Module):
             features = (features + self.extractor(x.flip(3))) / 2
         if self.extractor.whitening is not None:
             features = self.extractor.whitening(self.spec.scaled(features))
-        if self.spec.centre_stripes and self.spec.stripes > 1:  # what all stripes share is mostly the camera's style
+        if self.spec.centre_stripes and self.spec.stripes > 1:  # the camera's style is in all of them
             stripes = features.unflatten(1, (-1, self.spec.stripes, self.extractor.channels[-1]))
             features = (stripes - stripes.mean(2, keepdim=True)).flatten(1)
         return self.spec.scaled(features)
