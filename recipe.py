@@ -75,7 +75,8 @@ class FedStyle2(Client):
         if _is_modern(backbone):
             recipe |= dict(lr=2e-4, instance_norm=False)
             if s.task == "reid":  # a step costs about three of ResNet-18's
-                recipe |= dict(lr=2e-4 if backbone.tokens else 3e-4, gem=1.0, rounds=3 * s.rounds)
+                recipe |= dict(lr=2e-4 if backbone.tokens else 4e-4, gem=1.0, rounds=4 * s.rounds)
+                recipe |= dict(soft_triplets=0.5, vary_camera=True)
                 recipe |= dict(centre_stripes=True, instance_norm=backbone.convolutional and not backbone.tokens)
         if backbone.family == "timm" and not backbone.convolutional:
             recipe["freeze"] = 0  # it is all one stage
@@ -85,7 +86,7 @@ class FedStyle2(Client):
     def parts(cls, settings: Settings) -> dict[str, Any]:
         """A LayerNorm's output is larger than a ResNet's map, for which the margin and the ridge were chosen."""
         modern = settings.task == "reid" and _is_modern(backbone_of(settings.backbone))
-        return super().parts(settings) | ({"feature_scale": 0.3, "ridge": 1 / 64} if modern else {})
+        return super().parts(settings) | (dict(feature_scale=0.3, ridge=1 / 64, signed_root=True) if modern else {})
 
 
 class FedStyle(Client):

@@ -63,6 +63,7 @@ class Spec:
     matcher: tuple[int, ...] = ()  # TransMatcher's width, layers and hidden size, if pairs of images are matched
     centre_stripes: bool = False
     ridge: float = 1 / 512  # of the whitening; a larger one whitens less
+    signed_root: bool = False  # of each number in a scored feature, so that no few of them decide a distance
 
     def scaled(self, features: Tensor) -> Tensor:
         """To unit length, where retrieval is by cosine distance."""
@@ -225,9 +226,11 @@ class Extractor(nn.Module):
 class Model(nn.Module):
     """f = {theta, psi}: an extractor and a classifier."""
 
-    def __init__(self, extractor: Extractor, classes: int, margin: float = 0.5, smoothing: float = 0.0) -> None:
+    def __init__(
+        self, extractor: Extractor, classes: int, margin: float = 0.5, smoothing: float = 0.0, softness: float = 0.0
+    ) -> None:
         super().__init__()
-        self.extractor, self.margin, self.smoothing = extractor, margin, smoothing
+        self.extractor, self.margin, self.smoothing, self.softness = extractor, margin, smoothing, softness
         self.classifier = nn.Linear(extractor.dim, classes, bias=extractor.spec.task != "reid")
         self.snr_classifiers = nn.ModuleList(nn.Linear(c, classes) for c in extractor.channels[: len(extractor.snr)])
 
@@ -247,7 +250,7 @@ class Model(nn.Module):
         """Eq. 7 for re-ID, cross-entropy for classification."""
         assert output.labels is not None, "the forward pass was given no labels"
         if self.extractor.spec.task == "reid":
-            return local_loss(output.features, output.logits, output.labels, self.margin, self.smoothing)
+            return local_loss(output.features, output.logits, output.labels, self.margin, self.smoothing, self.softness)
         return F.cross_entropy(output.logits, output.labels, label_smoothing=self.smoothing)
 
 
@@ -273,6 +276,8 @@ class TrainedModel(nn.Module):
         if self.spec.centre_stripes and self.spec.stripes > 1:  # the camera's style is in all of them
             stripes = features.unflatten(1, (-1, self.spec.stripes, self.extractor.channels[-1]))
             features = (stripes - stripes.mean(2, keepdim=True)).flatten(1)
+        if self.spec.signed_root:
+            features = features.sign() * features.abs().sqrt()
         return self.spec.scaled(features)
 
     @property

@@ -180,6 +180,8 @@ class Settings:
     distort: bool = _beside(FedTM, "distort", "transmatcher")
     pixel_scaling: tuple[float, ...] = flag("model", Spec.pixel_scaling, "the mean and standard deviation, or three of each, by which the weights expect pixels in [0, 1] to be scaled", type=WEIGHT, nargs="+", metavar="X", shown="from the weights' configuration")
     centre_stripes: bool = flag("ingredients", Spec.centre_stripes, "for re-ID, take the mean of an image's stripes from each of them; training is unchanged")
+    soft_triplets: float = flag("ingredients", 0.0, "the temperature of a smooth choice of triplets; 0 takes the hardest", type=number(float, 0, 100), metavar="T")
+    vary_camera: bool = flag("augmentation", False, "vary each image's box, colours, haze and sharpness a little")
     # fmt: on
 
     def steps(self, images: int) -> int:

@@ -1,11 +1,16 @@
 """`--method fedstyle` and its ingredients."""
 
+import itertools
+import math
+from functools import partial
+
 import pytest
 import torch
 from helpers import batch, client_of, main, passes, result, same_state, weights
 from torch.testing import assert_close
 
 import augment
+from losses import triplet_loss
 from recipe import FedStyle
 from reid_model import Extractor, Spec, TrainedModel
 from settings import resolve
@@ -43,6 +48,50 @@ def test_centred_stripes_lose_their_mean_in_scoring_alone(highlighter):
     assert_close(centred(x), torch.cat([sign * half for half in halves for sign in (1, -1)], 1))
     assert_close(centred.extractor(x), plain(x))
     assert_close(model(centre_stripes=True)(x), model()(x))  # one stripe would leave nothing
+
+
+def test_the_signed_root_is_taken_in_scoring_alone():
+    x, plain, rooted = torch.randn(3, 3, 64, 32), model(), model(signed_root=True)
+    assert_close(rooted(x) * rooted(x).abs(), plain(x))
+    assert_close(rooted.extractor(x), plain(x))
+
+
+def test_soft_triplets_sum_over_every_triplet_of_an_anchor():
+    points, labels = [0.0, 2.0, 2.5, 3.0, 7.0], [0, 0, 0, 1, 1]
+    sums = [0.0] * 5
+    for a, p, n in itertools.permutations(range(5), 3):
+        if labels[a] == labels[p] != labels[n]:
+            sums[a] += math.exp((abs(points[a] - points[p]) - abs(points[a] - points[n]) + 0.3) / 0.5)
+    loss = partial(triplet_loss, torch.tensor(points)[:, None], torch.tensor(labels), 0.3)
+    assert loss(0.5) == pytest.approx(0.5 * sum(map(math.log1p, sums)) / 5)
+    assert loss(1e-4) == pytest.approx(loss(0).item(), abs=1e-3)
+
+
+def test_the_hardest_triplets_would_shrink_weak_features_and_soft_ones_spread_them():
+    torch.manual_seed(0)
+    labels = torch.arange(32) // 4
+    features = 0.01 * (torch.randn(32, 16) + 0.4 * torch.randn(8, 16)[labels])
+    hard, soft = ([triplet_loss(scale * features, labels, 0.5, T) for scale in (1, 2)] for T in (0, 0.5))
+    assert hard[0] < hard[1] and soft[0] > soft[1]
+
+
+@pytest.mark.parametrize("labels", [[0, 0, 0, 0], [0, 1, 2, 3], [0, 0, 1, 2]])
+def test_soft_triplets_pass_over_an_anchor_that_has_none(labels):
+    features = torch.ones(4, 3, requires_grad=True)
+    loss = triplet_loss(features, torch.tensor(labels), 0.0, 1.0)
+    loss.backward()
+    assert features.grad.isfinite().all() and loss.item() == pytest.approx(math.log(3) / 2 * (labels == [0, 0, 1, 2]))
+
+
+def test_a_varied_camera_moves_and_tints_each_image_a_little():
+    torch.manual_seed(0)
+    x = torch.full((200, 3, 40, 20), 0.2)
+    x[:, :, 20:] = 0.7
+    varied = augment._vary_camera(x)
+    edges = (varied.mean((1, 3)) < varied.mean((1, 3))[:, [0, -1]].mean(1, keepdim=True)).sum(1)
+    assert edges.min() in (17, 18) and edges.max() in (22, 23)  # two rows either way, and one for the blur
+    tints = varied[:, 0, -1, 0] / varied[:, 2, -1, 0]
+    assert 0.88 < tints.min() < 0.95 and 1.05 < tints.max() < 1.13 and varied.min() > 0.1 and varied.max() < 0.9
 
 
 def test_jitter_keeps_greys_grey_and_stays_in_range():
