@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -50,25 +51,46 @@ def describe(model: TrainedModel, pixels: Tensor) -> Columns:
     return {"features": features.cpu().numpy()} | ({"pixels": pixels.numpy()} if model.spec.matcher else {})
 
 
-def embedded(model: TrainedModel, sources: Sequence[Source], skip_bad: bool) -> Iterator[tuple[list[int], Columns]]:
-    """Each batch's positions in `sources`, and its columns. A bad image is named at once, and refused at the end."""
-    size = 64
-    if next(model.parameters()).is_cpu:
+def described(model: TrainedModel, sources: Sequence[Source]) -> Iterator[tuple[list[int], Columns, list[str]]]:
+    """For each batch, the positions of its good images, their columns, and what is wrong with the others."""
+    size, threads, on_cpu = 64, torch.get_num_threads(), next(model.parameters()).is_cpu
+    if on_cpu:
         size = min(size, max(CPU_BATCH_PIXELS // (model.spec.size[0] * model.spec.size[1]), 1))
         model = for_cpu(model) if len(sources) > size else model
+    chunks = batches(len(sources), size, "embedding")
 
-    def load(positions: range) -> tuple[list[int], np.ndarray, dict[int, str]]:
+    def load(positions: range) -> tuple[list[int], Tensor, list[str]]:
         images = Images([sources[i] for i in positions], model.spec.size, centre_crop=model.spec.centre_crop)
         problems = images.load(2**40)
-        return [i for place, i in enumerate(positions) if place not in problems], images.cache, problems
+        good = [i for place, i in enumerate(positions) if place not in problems]
+        return good, torch.from_numpy(images.cache), list(problems.values())
 
+    def embed(good: list[int], pixels: Tensor, problems: list[str]) -> tuple[list[int], Columns, list[str]]:
+        return good, describe(model, pixels) if good else {}, problems
+
+    def on_one_core(positions: range) -> tuple[list[int], Columns, list[str]]:
+        if torch.get_num_threads() > 1:
+            torch.set_num_threads(1)  # for this worker, and for any thread that starts later
+        return embed(*load(positions))
+
+    if on_cpu and len(sources) > threads * size:  # cores that share a small batch would mostly wait for each other
+        try:
+            yield from ahead(on_one_core, chunks, threads)
+        finally:
+            torch.set_num_threads(threads)
+    else:
+        yield from starmap(embed, ahead(load, chunks, threads))
+
+
+def embedded(model: TrainedModel, sources: Sequence[Source], skip_bad: bool) -> Iterator[tuple[list[int], Columns]]:
+    """Each batch's positions in `sources`, and its columns. A bad image is named at once, and refused at the end."""
     bad = []
-    for good, pixels, problems in ahead(load, batches(len(sources), size, "embedding"), torch.get_num_threads()):
-        for problem in problems.values():
+    for good, columns, problems in described(model, sources):
+        for problem in problems:
             bad.append(shown(problem))
             say(f"bad image: {bad[-1]}")
         if good:
-            yield good, describe(model, torch.from_numpy(pixels))
+            yield good, columns
     if bad and not skip_bad:
         raise UserError(f"cannot use {some(bad, 3)}. Correct that, or pass --skip-bad to go on without bad images.")
 

@@ -1,6 +1,7 @@
 """A trained model with faster convolutions for a CPU, and the same features."""
 
 import copy
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -61,9 +62,13 @@ class Folded(nn.Module):
     def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
         super().__init__()
         self.conv: Any = fuse_conv_bn_eval(conv, norm)
+
+    @cached_property
+    def on_wide_maps(self) -> nn.Module:
+        conv = self.conv
         plain = (conv.kernel_size, conv.padding, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1), (1, 1))
         pays = conv.groups == 1 and conv.in_channels >= 128  # with fewer, moving the tiles costs what they save
-        self.on_wide_maps = Winograd(self.conv) if plain and pays else self.conv
+        return Winograd(conv) if plain and pays else conv
 
     def forward(self, x: Tensor) -> Tensor:
         conv = self.conv

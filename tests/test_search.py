@@ -7,8 +7,11 @@ import json
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from html.parser import HTMLParser
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +21,10 @@ from PIL import Image
 from torch import nn
 
 import bench
+from augment import to_input
 from checkpoint import locked
 from deploy import _calibrate, _embed, _export, _index, _layers, _timing, _update, search
+from errors import UserError
 from evaluate import standardise_by_camera
 from images import Images, sources_of
 from reid_model import Extractor, Spec, TrainedModel, load_model, save_model
@@ -374,6 +379,27 @@ def test_folding_changes_no_feature(backbone):
     for width in (3, 5):
         own = model_of(own=[Preactivated(width)])
         assert _layers.for_cpu(own) is own
+
+
+@pytest.mark.parametrize("diverged", [False, True])
+def test_a_batch_on_each_core_keeps_the_order_and_gives_the_threads_back(diverged, crops, monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    model, files, seen = model_of(), sources_of(crops), []
+    expected = model.embed(files[:5] + files[6:])
+    Path(files[5]).write_bytes(b"")
+    monkeypatch.setattr(_embed, "CPU_BATCH_PIXELS", 32 * 16)
+    monkeypatch.setattr(_embed, "to_input", lambda x: seen.append(torch.get_num_threads()) or to_input(x))
+    torch.set_num_threads(3)
+    if diverged:
+        next(model.parameters()).data.fill_(torch.nan)
+        with pytest.raises(UserError, match="diverged"):
+            _embed.embed_all(model, files, skip_bad=True)
+    else:
+        good, columns = _embed.embed_all(model, files, skip_bad=True)
+        assert good == [*range(5), *range(6, 24)]
+        np.testing.assert_allclose(columns["features"], expected, atol=1e-4)
+    with ThreadPoolExecutor(1) as later:
+        assert set(seen) == {1} and torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
 
 
 def test_predict_agrees_with_classify(crops, tmp_path, command):
