@@ -66,25 +66,6 @@ def jitter(x: Tensor, strength: float) -> Tensor:
     return (torch.lerp(x.mean(1, keepdim=True), x, saturation) * brightness).clamp(0, 1) ** gamma
 
 
-def _vary_camera(x: Tensor) -> Tensor:
-    """Images in [0, 1] as another camera and detector might give them: in another box, other light, and less sharp."""
-    zoom, stretch, dx, dy = 2 * torch.rand(4, len(x), device=x.device) - 1
-    height, zero = 1 + 0.1 * zoom, torch.zeros_like(zoom)
-    theta = torch.stack([height * (1 + 0.05 * stretch), zero, 0.1 * dx, zero, height, 0.1 * dy], 1).view(-1, 2, 3)
-    grid = F.affine_grid(theta, list(x.shape), align_corners=False)
-    x = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
-
-    def factor(log_range: float, channels: int = 1) -> Tensor:
-        return (log_range * (2 * torch.rand(len(x), channels, 1, 1, device=x.device) - 1)).exp()
-
-    saturation, brightness, tint, gamma = factor(0.225), factor(0.15), factor(0.05, 3), factor(0.15)
-    haze, blur, toss = torch.rand(3, len(x), 1, 1, 1, device=x.device)
-    x = (torch.lerp(x.mean(1, keepdim=True), x, saturation) * brightness * tint).clamp(0, 1) ** gamma
-    x = x + 0.075 * haze * (0.6 - x)
-    coarse = F.interpolate(F.avg_pool2d(x, 3, ceil_mode=True), x.shape[2:], mode="bilinear")
-    return torch.lerp(x, coarse, blur * (toss < 0.3))
-
-
 def erase(x: Tensor, p: float) -> Tensor:
     """Random erasing (Zhong et al., AAAI 2020) of normalised images: 2-40% of the area, aspect 0.3-3.3."""
     (b, _, h, w), device = x.shape, x.device
@@ -139,7 +120,6 @@ class Augment:
     jitter: float = 0.0
     erase: float = 0.0
     pad_edge: bool = False
-    vary_camera: bool = False
 
     def __call__(self, pixels: Tensor) -> Tensor:
         x = flip_and_crop(pixels.permute(0, 3, 1, 2).contiguous(), self.flip, self.pad, self.pad_edge) / 255
@@ -147,8 +127,6 @@ class Augment:
             x = translate(x, self.translate)
         if self.jitter:
             x = jitter(x, self.jitter)
-        if self.vary_camera:
-            x = _vary_camera(x)
         x = normalise(x)
         if self.erase:
             x = erase(x, self.erase)

@@ -134,7 +134,7 @@ class Site:
             raise UserError(problem)
         self.steps = s.steps(len(table))
         pad = round(10 * s.size[0] / 256) if s.pad is None else s.pad
-        self.augment = Augment(s.flip, pad, s.translate, s.jitter, s.erase, s.pad_edge, s.vary_camera)
+        self.augment = Augment(s.flip, pad, s.translate, s.jitter, s.erase, s.pad_edge)
 
     def __len__(self) -> int:
         return len(self.table)

@@ -18,7 +18,7 @@ from federated import Client, Turn
 from losses import Output
 from prototypes import Prototypes, mined_identities
 from reid_model import Model
-from settings import Settings
+from settings import PRESETS, Settings
 from timm_backbones import _nearest_size
 
 
@@ -54,15 +54,26 @@ def _is_modern(backbone: Backbone) -> bool:
     return backbone.family == "timm" and not backbone.batch_norm
 
 
+def _is_modern_reid(s: Settings) -> bool:
+    return s.task == "reid" and _is_modern(backbone_of(s.backbone))
+
+
 class FedStyle2(Client):
     """It leaves out `--prototypes`, which fall behind the classifier and triplets as a run gets longer."""
 
     fixed_step = True
 
+    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
+        super().__init__(model, settings, turn)
+        if hasattr(settings, "backbone") and _is_modern_reid(settings):
+            model.softness = 0.5  # under a LayerNorm, the hardest triplets can shrink all features to a point
+
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
         backbone = backbone_of(settings.backbone)
-        s = replace(settings, size=_nearest_size(settings.size, backbone.patch))
+        coarse = _is_modern_reid(settings) and settings.size == PRESETS["medium", "reid"]["size"]
+        size = (128, 64) if coarse else settings.size
+        s = replace(settings, size=_nearest_size(size, backbone.patch))
         pretrained = backbone.pretrained and s.weights.lower() != "none"
         recipe: dict[str, Any] = dict(optimizer="adamw", lr=7e-4, schedule="cosine", erase=0.0, flip_test=s.flip > 0)
         recipe |= dict(freeze=int(pretrained), instance_norm=backbone.convolutional)
@@ -75,9 +86,9 @@ class FedStyle2(Client):
         if _is_modern(backbone):
             recipe |= dict(lr=2e-4, instance_norm=False)
             if s.task == "reid":  # a step costs about three of ResNet-18's
-                recipe |= dict(lr=2e-4 if backbone.tokens else 4e-4, gem=1.0, rounds=4 * s.rounds)
-                recipe |= dict(soft_triplets=0.5, vary_camera=True)
-                recipe |= dict(centre_stripes=True, instance_norm=backbone.convolutional and not backbone.tokens)
+                recipe |= dict(lr=2e-4 if backbone.tokens else 4e-4, gem=1.0, rounds=3 * s.rounds)
+                recipe |= dict(stripes=min(8, s.map_rows), centre_stripes=True)
+                recipe |= dict(instance_norm=backbone.convolutional and not backbone.tokens)
         if backbone.family == "timm" and not backbone.convolutional:
             recipe["freeze"] = 0  # it is all one stage
         return recipe | ({} if s.size == settings.size else {"size": s.size})
@@ -85,8 +96,8 @@ class FedStyle2(Client):
     @classmethod
     def parts(cls, settings: Settings) -> dict[str, Any]:
         """A LayerNorm's output is larger than a ResNet's map, for which the margin and the ridge were chosen."""
-        modern = settings.task == "reid" and _is_modern(backbone_of(settings.backbone))
-        return super().parts(settings) | (dict(feature_scale=0.3, ridge=1 / 64, signed_root=True) if modern else {})
+        modern = dict(feature_scale=0.3, ridge=1 / 64, signed_root=True) if _is_modern_reid(settings) else {}
+        return super().parts(settings) | modern
 
 
 class FedStyle(Client):

@@ -226,11 +226,11 @@ class Extractor(nn.Module):
 class Model(nn.Module):
     """f = {theta, psi}: an extractor and a classifier."""
 
-    def __init__(
-        self, extractor: Extractor, classes: int, margin: float = 0.5, smoothing: float = 0.0, softness: float = 0.0
-    ) -> None:
+    softness = 0.0  # of the triplet loss
+
+    def __init__(self, extractor: Extractor, classes: int, margin: float = 0.5, smoothing: float = 0.0) -> None:
         super().__init__()
-        self.extractor, self.margin, self.smoothing, self.softness = extractor, margin, smoothing, softness
+        self.extractor, self.margin, self.smoothing = extractor, margin, smoothing
         self.classifier = nn.Linear(extractor.dim, classes, bias=extractor.spec.task != "reid")
         self.snr_classifiers = nn.ModuleList(nn.Linear(c, classes) for c in extractor.channels[: len(extractor.snr)])
 

@@ -180,8 +180,6 @@ class Settings:
     distort: bool = _beside(FedTM, "distort", "transmatcher")
     pixel_scaling: tuple[float, ...] = flag("model", Spec.pixel_scaling, "the mean and standard deviation, or three of each, by which the weights expect pixels in [0, 1] to be scaled", type=WEIGHT, nargs="+", metavar="X", shown="from the weights' configuration")
     centre_stripes: bool = flag("ingredients", Spec.centre_stripes, "for re-ID, take the mean of an image's stripes from each of them; training is unchanged")
-    soft_triplets: float = flag("ingredients", 0.0, "the temperature of a smooth choice of triplets; 0 takes the hardest", type=number(float, 0, 100), metavar="T")
-    vary_camera: bool = flag("augmentation", False, "vary each image's box, colours, haze and sharpness a little")
     # fmt: on
 
     def steps(self, images: int) -> int:
@@ -391,6 +389,8 @@ def _defaults(
     backbone = backbone_of((values | given).get("backbone", Settings.backbone))  # the method may have chosen another
     if backbone.family == "timm":
         values.setdefault("weights", "timm")
+        if "size" in given and {"size", "stripes"} <= its_own.keys():  # its stripes are for a size that was overruled
+            values["stripes"] = min(values["stripes"], restored(values | given).map_rows)
     return values if backbone.pretrained else values | {"weights": "none"}
 
 

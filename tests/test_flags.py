@@ -58,7 +58,7 @@ CHANGES = dict(  # for each flag that may decide a model or its scores, a value 
     camera_norm=True, prototypes=True, mine=True, gem=3.0, freeze=1, instance_norm=True, neck=False, whiten=True,
     validate=0.5, keep_best=True, deterministic=True, rank_timeout=9.0, with_test=True, splits=3,
     rerank=True, shortlist=2, matcher_width=8, matcher_layers=2, matcher_hidden=8, distort=False,
-    centre_stripes=True, soft_triplets=0.5, vary_camera=True,
+    centre_stripes=True,
 )  # fmt: skip
 # These say what a run is made of, where it goes, or how fast; other tests show each at work.
 ELSEWHERE = {"sources", "target", "more_targets", "holdout", "data_dir", "task", "skip_bad", "method", "weights", "out"}

@@ -83,17 +83,6 @@ def test_soft_triplets_pass_over_an_anchor_that_has_none(labels):
     assert features.grad.isfinite().all() and loss.item() == pytest.approx(math.log(3) / 2 * (labels == [0, 0, 1, 2]))
 
 
-def test_a_varied_camera_moves_and_tints_each_image_a_little():
-    torch.manual_seed(0)
-    x = torch.full((200, 3, 40, 20), 0.2)
-    x[:, :, 20:] = 0.7
-    varied = augment._vary_camera(x)
-    edges = (varied.mean((1, 3)) < varied.mean((1, 3))[:, [0, -1]].mean(1, keepdim=True)).sum(1)
-    assert edges.min() in (17, 18) and edges.max() in (22, 23)  # two rows either way, and one for the blur
-    tints = varied[:, 0, -1, 0] / varied[:, 2, -1, 0]
-    assert 0.88 < tints.min() < 0.95 and 1.05 < tints.max() < 1.13 and varied.min() > 0.1 and varied.max() < 0.9
-
-
 def test_jitter_keeps_greys_grey_and_stays_in_range():
     greys = augment.jitter(torch.full((500, 3, 1, 1), 0.5), 0.2)
     assert_close(greys, greys[:, :1].expand_as(greys))
