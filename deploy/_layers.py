@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torchvision.models.resnet import Bottleneck
 
 from reid_model import TrainedModel
 
@@ -81,6 +82,22 @@ class Folded(nn.Module):
         return torch.mkldnn_convolution(volume, conv.weight[..., None], conv.bias, *shape, 1)[0].permute(3, 0, 1, 2)
 
 
+class InPlace(nn.Module):
+    """A folded bottleneck block whose last product is added straight into its shortcut, which spares two passes over
+    the widest map. It may overwrite its input."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, x: Tensor) -> Tensor:
+        block, last = self.block, self.block.conv3.conv
+        narrow = block.conv2(block.conv1(x).relu_()).relu_().permute(0, 2, 3, 1)
+        y = (x if block.downsample is None else block.downsample(x)).permute(0, 2, 3, 1).contiguous()
+        y.flatten(0, 2).addmm_(narrow.flatten(0, 2), last.weight.flatten(1).T).add_(last.bias).relu_()
+        return y.permute(0, 3, 1, 2)
+
+
 @torch.no_grad()
 def for_cpu(model: TrainedModel) -> TrainedModel:
     """A copy with each BatchNorm folded into the convolution that is declared before it. That need not be the one
@@ -94,6 +111,10 @@ def for_cpu(model: TrainedModel) -> TrainedModel:
                 if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and conv.padding_mode == "zeros":
                     setattr(parent, first, Folded(conv, norm))
                     setattr(parent, second, nn.Identity())
+        for parent in list(fast.modules()):
+            for name, block in list(parent.named_children()):
+                if type(block) is Bottleneck and (type(block.bn1), type(block.bn2)) == (nn.Identity, nn.Identity):
+                    setattr(parent, name, InPlace(block))
         same = (fast(x) - expected).norm() <= 1e-4 * expected.norm()
     except (AssertionError, AttributeError, RuntimeError, TypeError):  # layers that do not fit together
         return model

@@ -370,11 +370,13 @@ def test_winograds_tiles_equal_the_convolution(size):
     torch.testing.assert_close(_layers.Winograd(conv)(x), conv(x), atol=1e-12, rtol=0)
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
-def test_folding_changes_no_feature(backbone):
+@pytest.mark.parametrize(("backbone", "in_place"), [("resnet18", 0), ("resnet50", 13), ("resnet50-ibn-a", 0)])
+@torch.no_grad()
+def test_folding_changes_no_feature(backbone, in_place):
     plain = model_of(backbone=backbone, last_stage=3, size=(32, 64), instance_norm=True, stripes=2)
     fast, x = _layers.for_cpu(plain), torch.randn(3, 3, 32, 64)
-    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in fast.modules())
+    assert fast is not plain and sum(isinstance(layer, _layers.InPlace) for layer in fast.modules()) == in_place
+    assert "ibn" in backbone or not any(isinstance(layer, nn.BatchNorm2d) for layer in fast.modules())
     torch.testing.assert_close(fast(x), plain(x), atol=1e-4, rtol=1e-4)
     for width in (3, 5):
         own = model_of(own=[Preactivated(width)])

@@ -14,9 +14,11 @@ from torch.testing import assert_close
 from augment import normalise
 from backbones import backbone_of
 from errors import UserError
+from federated import Turn
+from losses import local_loss
 from networks import spec_of
 from recipe import FedStyle2
-from reid_model import Extractor, Spec, TrainedModel, load_model, map_size, save_model
+from reid_model import Extractor, Model, Spec, TrainedModel, load_model, map_size, save_model
 from settings import resolve
 from timm_backbones import _Depthwise
 from weights import pretrained_extractor
@@ -156,7 +158,9 @@ def test_the_recipe_goes_by_the_kind_of_network():
     assert recipe_for("small_xcit")[0].freeze == 0 and convnext.weights == "timm"
 
 
-@pytest.mark.parametrize(("flags", "expected"), [({}, (128, 8)), ({"size": (96, 48)}, (96, 6)), ({"size": (32, 32)}, (32, 2))])
+@pytest.mark.parametrize(
+    ("flags", "expected"), [({}, (128, 8)), ({"size": (96, 48)}, (96, 6)), ({"size": (32, 32)}, (32, 2))]
+)
 def test_the_recipes_stripes_fit_the_size_that_is_used(flags, expected):
     s = recipe_for("test_convnext", **flags)[0]
     assert (s.size[0], s.stripes) == expected
