@@ -18,7 +18,7 @@ from federated import Client, Turn
 from losses import Output
 from prototypes import Prototypes, mined_identities
 from reid_model import Model
-from settings import PRESETS, Settings
+from settings import Settings
 from timm_backbones import _nearest_size
 
 
@@ -71,9 +71,7 @@ class FedStyle2(Client):
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
         backbone = backbone_of(settings.backbone)
-        coarse = _is_modern_reid(settings) and settings.size == PRESETS["medium", "reid"]["size"]
-        size = (128, 64) if coarse else settings.size
-        s = replace(settings, size=_nearest_size(size, backbone.patch))
+        s = replace(settings, size=_nearest_size(settings.size, backbone.patch))
         pretrained = backbone.pretrained and s.weights.lower() != "none"
         recipe: dict[str, Any] = dict(optimizer="adamw", lr=7e-4, schedule="cosine", erase=0.0, flip_test=s.flip > 0)
         recipe |= dict(freeze=int(pretrained), instance_norm=backbone.convolutional)

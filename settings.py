@@ -389,8 +389,6 @@ def _defaults(
     backbone = backbone_of((values | given).get("backbone", Settings.backbone))  # the method may have chosen another
     if backbone.family == "timm":
         values.setdefault("weights", "timm")
-        if "size" in given and {"size", "stripes"} <= its_own.keys():  # its stripes are for a size that was overruled
-            values["stripes"] = min(values["stripes"], restored(values | given).map_rows)
     return values if backbone.pretrained else values | {"weights": "none"}
 
 

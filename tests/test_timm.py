@@ -154,16 +154,9 @@ def test_the_recipe_goes_by_the_kind_of_network():
     assert convnext.lr < resnet.lr and scaled.feature_scale < 1 and scaled.centre_stripes and not plain.centre_stripes
     assert convnext.instance_norm and not recipe_for("vit_small_patch14_dinov2")[0].instance_norm
     assert recipe_for("test_convnext", task="classification")[1].feature_scale == 1
-    assert recipe_for("vit_small_patch14_dinov2")[0].size == (126, 70)
+    assert recipe_for("vit_small_patch14_dinov2")[0].size == (98, 42)
+    assert (convnext.stripes, recipe_for("test_convnext", size=(256, 128))[0].stripes) == (6, 8)
     assert recipe_for("small_xcit")[0].freeze == 0 and convnext.weights == "timm"
-
-
-@pytest.mark.parametrize(
-    ("flags", "expected"), [({}, (128, 8)), ({"size": (96, 48)}, (96, 6)), ({"size": (32, 32)}, (32, 2))]
-)
-def test_the_recipes_stripes_fit_the_size_that_is_used(flags, expected):
-    s = recipe_for("test_convnext", **flags)[0]
-    assert (s.size[0], s.stripes) == expected
 
 
 @pytest.mark.parametrize(("name", "soft"), [("test_convnext", True), ("test_resnet", False)])
