@@ -71,34 +71,37 @@ def authenticity_loss(h_global: Tensor, h_global_novel: Tensor, h_local_novel: T
     return first + second if terms == "both" else first if terms == "first" else second
 
 
-def triplet_loss(features: Tensor, labels: Tensor, margin: float = 0.5, softness: float = 0.0) -> Tensor:
-    """L_tri: each anchor's farthest positive against its nearest negative, by Euclidean distance.
-
-    While most of those are in the wrong order, the loss falls as all features shrink to one point. A `softness` above
-    0 prevents that: it is the temperature of a smooth maximum, in which the other pairs count too.
-    """
+def triplet_loss(features: Tensor, labels: Tensor, margin: float = 0.5) -> Tensor:
+    """L_tri: each anchor's farthest positive against its nearest negative, by Euclidean distance."""
     with torch.autocast(features.device.type if features.is_cuda else "cpu", enabled=False):
         features = _full(features)
         squares = features.square().sum(1)
         distance = (squares[:, None] + squares - 2 * features @ features.T).clamp(min=1e-12).sqrt()  # [B, B]
     same = labels[:, None] == labels
-    if softness:
-        itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
-        far = torch.finfo(distance.dtype).max / 4  # at infinity, an anchor with no positive would get NaN gradients
-        positive = (distance / softness).masked_fill(~same | itself, -far).logsumexp(1)
-        negative = -(-distance / softness).masked_fill(same, -far).logsumexp(1)
-        return softness * F.softplus(positive - negative + margin / softness).mean()
     positive = distance.masked_fill(~same, 0).amax(1)
     negative = distance.masked_fill(same, torch.inf).amin(1)
     return F.relu(positive - negative + margin).mean()
 
 
-def local_loss(
-    features: Tensor, logits: Tensor, labels: Tensor, margin: float = 0.5, smoothing: float = 0.0, softness: float = 0.0
-) -> Tensor:
+def local_loss(features: Tensor, logits: Tensor, labels: Tensor, margin: float = 0.5, smoothing: float = 0.0) -> Tensor:
     """Eq. 7: L_tri + L_ce."""
-    L_tri = triplet_loss(features, labels, margin, softness)
-    return L_tri + F.cross_entropy(_full(logits), labels, label_smoothing=smoothing)
+    return triplet_loss(features, labels, margin) + F.cross_entropy(_full(logits), labels, label_smoothing=smoothing)
+
+
+def contrastive_loss(features: Tensor, labels: Tensor, temperature: float = 0.07) -> Tensor:
+    """Not DACS's: what `--contrastive` uses for L_loc. Each image must pick another of its identity out of the batch's
+    other identities, by cosine (InfoNCE; van den Oord et al., 2018).
+
+    The batch's mean is taken out first. What a site's images share would otherwise put every cosine near 1.
+    """
+    with torch.autocast(features.device.type if features.is_cuda else "cpu", enabled=False):
+        features = _full(features)
+        z = F.normalize(features - features.mean(0))
+        logits = z @ z.T / temperature  # [B, B]
+    same = labels[:, None] == labels
+    pairs = same & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    negatives = logits.masked_fill(same, torch.finfo(logits.dtype).min / 2).logsumexp(1, keepdim=True)
+    return (F.softplus(negatives - logits) * pairs).sum() / pairs.sum().clamp(min=1)
 
 
 class _KnownGradient(torch.autograd.Function):

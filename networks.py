@@ -72,6 +72,7 @@ def new_client(
     extractor, precision = copy.deepcopy(start), precision_of(s, device, method)
     extractor.bf16, extractor.fp16 = precision == "bf16", precision == "fp16"
     model = Model(extractor, classes, s.margin, s.label_smoothing)
+    model.contrastive = s.contrastive
     prototypes = s.prototypes and not issubclass(method, WithPrototypes)  # which sees to both flags itself
     client = method(PrototypeModel(model) if prototypes else model, _for_method(s), turn)
     if prototypes and s.mine:

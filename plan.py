@@ -164,21 +164,23 @@ def _idle_flags(method: type[Client], s: Settings, domains: list[Domain], ranks:
     halved = any(_random_halves(domain, 1) for domain in domains if domain.name not in s.sources)
     pad = round(10 * s.size[0] / 256) if s.pad is None else s.pad
     parts = method.parts(_for_method(s))
+    contrasts = s.contrastive and s.task == "reid" and not s.prototypes and "matcher" not in parts
     of_steps = "lr iters epochs optimizer schedule milestones warmup momentum weight_decay clip margin label_smoothing"
     rules = [  # (whether it holds, in words, the flags)
         (True, f"on --method {s.method}", " ".join([*others, *parts])),
-        ("matcher" in parts, f"on --method {s.method}", "margin"),
+        ("matcher" in parts, f"on --method {s.method}", "margin contrastive"),
         ("matcher" not in parts, f"on --method {s.method}", "shortlist"),
         (method is METHODS["transmatcher"], f"on --method {s.method}", "label_smoothing"),
-        (s.rounds == 0, "with --rounds 0", f"{of_groups('augmentation')} {of_steps} keep_best"),
-        (s.task != "reid", "in classification", "instances margin cosine neck any_camera"),
+        (s.rounds == 0, "with --rounds 0", f"{of_groups('augmentation')} {of_steps} contrastive keep_best"),
+        (s.task != "reid", "in classification", "instances margin contrastive cosine neck any_camera"),
         (not has_cuhk03 and ranks == 1, "without a copy of CUHK03 that names its protocol", "cuhk03"),
         (bool(s.holdout), "with --holdout, which never opens it", "target"),
         (backbone_of(s.backbone).family == "vit", f"on {s.backbone}'s class token", "gem"),
         (s.optimizer == "adamw", "with --optimizer adamw", "momentum"),
         (s.iters == 1 and method.federated and not issubclass(method, FedTM), "in turns of one step", "momentum"),
         (s.schedule == "cosine", "with --schedule cosine", "milestones"),
-        (s.prototypes, "with --prototypes", "margin"),
+        (s.prototypes, "with --prototypes", "margin contrastive"),
+        (contrasts, "with --contrastive", "margin label_smoothing"),
         (s.partition == "single", "with --partition single", "dirichlet dirichlet_cap"),
         (alone and not issubclass(method, SCAFFOLD), "with one client a round", "weighting shift"),
         (s.stripes == 1, "with one stripe", "centre_stripes"),

@@ -63,11 +63,6 @@ class FedStyle2(Client):
 
     fixed_step = True
 
-    def __init__(self, model: Model, settings: Settings, turn: Turn) -> None:
-        super().__init__(model, settings, turn)
-        if hasattr(settings, "backbone") and _is_modern_reid(settings):
-            model.softness = 0.5  # under a LayerNorm, the hardest triplets can shrink all features to a point
-
     @classmethod
     def defaults(cls, settings: Settings) -> dict[str, Any]:
         backbone = backbone_of(settings.backbone)
@@ -85,7 +80,7 @@ class FedStyle2(Client):
             recipe |= dict(lr=2e-4, instance_norm=False)
             if s.task == "reid":  # a step costs about three of ResNet-18's
                 recipe |= dict(lr=2e-4 if backbone.tokens else 4e-4, gem=1.0, rounds=3 * s.rounds)
-                recipe |= dict(stripes=min(8, s.map_rows), centre_stripes=True)
+                recipe |= dict(stripes=min(8, s.map_rows), centre_stripes=True, contrastive=True, instances=2)
                 recipe |= dict(instance_norm=backbone.convolutional and not backbone.tokens)
         if backbone.family == "timm" and not backbone.convolutional:
             recipe["freeze"] = 0  # it is all one stage

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 import backbones
 from attention import Highlighter
 from augment import to_input
-from losses import Output, local_loss
+from losses import Output, contrastive_loss, local_loss
 from snr import SNR, causality_loss
 from stm import channel_statistics
 from whitening import Whitening
@@ -226,7 +226,7 @@ class Extractor(nn.Module):
 class Model(nn.Module):
     """f = {theta, psi}: an extractor and a classifier."""
 
-    softness = 0.0  # of the triplet loss
+    contrastive = False  # as the flag
 
     def __init__(self, extractor: Extractor, classes: int, margin: float = 0.5, smoothing: float = 0.0) -> None:
         super().__init__()
@@ -249,9 +249,12 @@ class Model(nn.Module):
     def task_loss(self, output: Output) -> Tensor:
         """Eq. 7 for re-ID, cross-entropy for classification."""
         assert output.labels is not None, "the forward pass was given no labels"
-        if self.extractor.spec.task == "reid":
-            return local_loss(output.features, output.logits, output.labels, self.margin, self.smoothing, self.softness)
-        return F.cross_entropy(output.logits, output.labels, label_smoothing=self.smoothing)
+        if self.extractor.spec.task != "reid":
+            return F.cross_entropy(output.logits, output.labels, label_smoothing=self.smoothing)
+        if self.contrastive:  # the classifier still learns, for methods that read its logits, but teaches nothing
+            L_ce = F.cross_entropy(self.classifier(output.features.detach()), output.labels)
+            return contrastive_loss(output.features, output.labels) + L_ce
+        return local_loss(output.features, output.logits, output.labels, self.margin, self.smoothing)
 
 
 class TrainedModel(nn.Module):

@@ -180,6 +180,7 @@ class Settings:
     distort: bool = _beside(FedTM, "distort", "transmatcher")
     pixel_scaling: tuple[float, ...] = flag("model", Spec.pixel_scaling, "the mean and standard deviation, or three of each, by which the weights expect pixels in [0, 1] to be scaled", type=WEIGHT, nargs="+", metavar="X", shown="from the weights' configuration")
     centre_stripes: bool = flag("ingredients", Spec.centre_stripes, "for re-ID, take the mean of an image's stripes from each of them; training is unchanged")
+    contrastive: bool = flag("ingredients", False, "for re-ID, features learn by a contrastive loss within the batch, not by triplets and the classifier")
     # fmt: on
 
     def steps(self, images: int) -> int:

@@ -58,7 +58,7 @@ CHANGES = dict(  # for each flag that may decide a model or its scores, a value 
     camera_norm=True, prototypes=True, mine=True, gem=3.0, freeze=1, instance_norm=True, neck=False, whiten=True,
     validate=0.5, keep_best=True, deterministic=True, rank_timeout=9.0, with_test=True, splits=3,
     rerank=True, shortlist=2, matcher_width=8, matcher_layers=2, matcher_hidden=8, distort=False,
-    centre_stripes=True,
+    centre_stripes=True, contrastive=True,
 )  # fmt: skip
 # These say what a run is made of, where it goes, or how fast; other tests show each at work.
 ELSEWHERE = {"sources", "target", "more_targets", "holdout", "data_dir", "task", "skip_bad", "method", "weights", "out"}
@@ -110,10 +110,13 @@ CLASSES = dict(sources=["p", "q"], target="r")
         (dict(method="fedpav"), "lambda_div lambda_au distance stm_level au_terms style_stages moon_mu"),
         (dict(method="fedstyle2"), "milestones momentum"),
         (dict(method="mixstyle", prototypes=True, per_round=1, pad=0), "margin weighting pad_edge alpha shift"),
+        (dict(method="fedpav", prototypes=True), "contrastive"),
+        (dict(method="fedpav", contrastive=True), "margin label_smoothing"),
+        (dict(method="fedpav", **CLASSES), "contrastive"),
         (dict(method="stablefdg", explore=False, **CLASSES), "instances margin cosine neck any_camera cuhk03 alpha"),
         (dict(method="stablefdg", explore=False, per_round=1), "oversample style_stages shift"),
         (dict(method="stablefdg", oversample=0), "alpha"),
-        (dict(method="transmatcher"), "margin label_smoothing gem whiten flip_test neck cosine lambda_au"),
+        (dict(method="transmatcher"), "margin label_smoothing gem whiten flip_test neck cosine lambda_au contrastive"),
         (dict(random_style=True), "distance au_terms"),
         (dict(rounds=0), "lr iters momentum weight_decay clip flip pad erase jitter translate eval_every"),
         (dict(target=None), "eval_every camera_norm"),

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -10,7 +9,8 @@ from helpers import batch, client_of, main, passes, result, same_state, weights
 from torch.testing import assert_close
 
 import augment
-from losses import triplet_loss
+from losses import contrastive_loss
+from methods import METHODS
 from recipe import FedStyle
 from reid_model import Extractor, Spec, TrainedModel
 from settings import resolve
@@ -56,31 +56,43 @@ def test_the_signed_root_is_taken_in_scoring_alone():
     assert_close(rooted.extractor(x), plain(x))
 
 
-def test_soft_triplets_sum_over_every_triplet_of_an_anchor():
-    points, labels = [0.0, 2.0, 2.5, 3.0, 7.0], [0, 0, 0, 1, 1]
-    sums = [0.0] * 5
-    for a, p, n in itertools.permutations(range(5), 3):
-        if labels[a] == labels[p] != labels[n]:
-            sums[a] += math.exp((abs(points[a] - points[p]) - abs(points[a] - points[n]) + 0.3) / 0.5)
-    loss = partial(triplet_loss, torch.tensor(points)[:, None], torch.tensor(labels), 0.3)
-    assert loss(0.5) == pytest.approx(0.5 * sum(map(math.log1p, sums)) / 5)
-    assert loss(1e-4) == pytest.approx(loss(0).item(), abs=1e-3)
-
-
-def test_the_hardest_triplets_would_shrink_weak_features_and_soft_ones_spread_them():
+def test_the_contrastive_loss_is_a_cross_entropy_for_each_pair_of_one_identity():
     torch.manual_seed(0)
-    labels = torch.arange(32) // 4
-    features = 0.01 * (torch.randn(32, 16) + 0.4 * torch.randn(8, 16)[labels])
-    hard, soft = ([triplet_loss(scale * features, labels, 0.5, T) for scale in (1, 2)] for T in (0, 0.5))
-    assert hard[0] < hard[1] and soft[0] > soft[1]
+    features, labels = torch.randn(7, 5).double() + 3, [0, 0, 0, 1, 1, 2, 3]
+    centred, terms = features - features.mean(0), []
+    for a, p in itertools.permutations(range(7), 2):
+        if labels[a] == labels[p]:
+            odds = [math.exp(torch.cosine_similarity(centred[a], other, 0) / 0.3) for other in centred]
+            terms.append(-math.log(odds[p] / (odds[p] + sum(odds[n] for n in range(7) if labels[n] != labels[a]))))
+    assert contrastive_loss(features, torch.tensor(labels), 0.3) == pytest.approx(sum(terms) / len(terms))
 
 
 @pytest.mark.parametrize("labels", [[0, 0, 0, 0], [0, 1, 2, 3], [0, 0, 1, 2]])
-def test_soft_triplets_pass_over_an_anchor_that_has_none(labels):
+def test_the_contrastive_loss_passes_over_an_image_with_nothing_to_tell_apart(labels):
     features = torch.ones(4, 3, requires_grad=True)
-    loss = triplet_loss(features, torch.tensor(labels), 0.0, 1.0)
+    loss = contrastive_loss(features, torch.tensor(labels))
     loss.backward()
-    assert features.grad.isfinite().all() and loss.item() == pytest.approx(math.log(3) / 2 * (labels == [0, 0, 1, 2]))
+    assert features.grad.isfinite().all() and loss.item() == pytest.approx(math.log(3) * (labels == [0, 0, 1, 2]))
+
+
+def test_under_the_contrastive_loss_the_classifier_learns_and_teaches_nothing():
+    f, (x, y) = client_of("fedpav", contrastive=True).model, batch()
+    first = next(f.extractor.parameters())
+    output = f(x, y)
+    (expected,) = torch.autograd.grad(contrastive_loss(output.features, y), first, retain_graph=True)
+    f.loss(output).backward()
+    assert_close(first.grad, expected)
+    errors = output.logits.softmax(1) - torch.eye(output.logits.shape[1])[y]
+    assert_close(f.classifier.weight.grad, errors.T @ output.features / len(y))
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if "transmatcher" not in name])
+def test_every_method_without_a_matcher_takes_the_contrastive_loss(method):
+    losses, (x, y) = [], batch()
+    for contrastive in (False, True):
+        torch.manual_seed(0)
+        losses.append(client_of(method, contrastive=contrastive).step(x, y)["loss"])
+    assert losses[1].isfinite() and losses[0] != losses[1]
 
 
 def test_jitter_keeps_greys_grey_and_stays_in_range():

@@ -14,11 +14,9 @@ from torch.testing import assert_close
 from augment import normalise
 from backbones import backbone_of
 from errors import UserError
-from federated import Turn
-from losses import local_loss
 from networks import spec_of
 from recipe import FedStyle2
-from reid_model import Extractor, Model, Spec, TrainedModel, load_model, map_size, save_model
+from reid_model import Extractor, Spec, TrainedModel, load_model, map_size, save_model
 from settings import resolve
 from timm_backbones import _Depthwise
 from weights import pretrained_extractor
@@ -152,19 +150,12 @@ def test_the_recipe_goes_by_the_kind_of_network():
     ours = resolve({"sources": ["a"]}, "medium", method_defaults=FedStyle2.defaults)
     assert replace(resnet, backbone=ours.backbone, weights=ours.weights) == ours and plain.feature_scale == 1
     assert convnext.lr < resnet.lr and scaled.feature_scale < 1 and scaled.centre_stripes and not plain.centre_stripes
+    assert (convnext.contrastive, convnext.instances, resnet.contrastive, resnet.instances) == (True, 2, False, 4)
     assert convnext.instance_norm and not recipe_for("vit_small_patch14_dinov2")[0].instance_norm
     assert recipe_for("test_convnext", task="classification")[1].feature_scale == 1
     assert recipe_for("vit_small_patch14_dinov2")[0].size == (98, 42)
     assert (convnext.stripes, recipe_for("test_convnext", size=(256, 128))[0].stripes) == (6, 8)
     assert recipe_for("small_xcit")[0].freeze == 0 and convnext.weights == "timm"
-
-
-@pytest.mark.parametrize(("name", "soft"), [("test_convnext", True), ("test_resnet", False)])
-def test_the_recipe_softens_triplets_only_without_batch_norm(name, soft):
-    s, spec = recipe_for(name, size=(32, 32))
-    client = FedStyle2(Model(Extractor(spec), 2), s, Turn())
-    output = client.predict(torch.randn(8, 3, 32, 32), torch.arange(8) // 4)
-    assert client.model.loss(output) == local_loss(*output[:3], softness=0.5 * soft)
 
 
 @pytest.mark.parametrize(
