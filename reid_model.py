@@ -253,7 +253,7 @@ class Model(nn.Module):
             return F.cross_entropy(output.logits, output.labels, label_smoothing=self.smoothing)
         if self.contrastive:  # the classifier still learns, for methods that read its logits, but teaches nothing
             L_ce = F.cross_entropy(self.classifier(output.features.detach()), output.labels)
-            return contrastive_loss(output.features, output.labels) + L_ce
+            return contrastive_loss(output.features, output.labels) + (L_ce - L_ce.detach())  # nor is it logged
         return local_loss(output.features, output.logits, output.labels, self.margin, self.smoothing)
 
 

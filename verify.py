@@ -35,7 +35,7 @@ CASE = dict(
 # Each check's method, and what it changes in CASE. Any other name is a method.
 _VARIANTS: dict[str, dict[str, Any]] = {
     "stablefdg": dict(task="classification"),
-    "fedstyle2": dict(optimizer="adamw", freeze=1),
+    "fedstyle2": dict(optimizer="adamw", freeze=1, contrastive=True),
     "prototypes": dict(method="fedpav", prototypes=True),
     "transmatcher": dict(matcher_width=32, matcher_hidden=64, clip=0.0),
     "vit": dict(method="fedpav", backbone="vit", last_stage=4, size=(32, 16)),

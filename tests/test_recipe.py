@@ -82,6 +82,7 @@ def test_under_the_contrastive_loss_the_classifier_learns_and_teaches_nothing():
     (expected,) = torch.autograd.grad(contrastive_loss(output.features, y), first, retain_graph=True)
     f.loss(output).backward()
     assert_close(first.grad, expected)
+    assert f.loss(output) == contrastive_loss(output.features, y)
     errors = output.logits.softmax(1) - torch.eye(output.logits.shape[1])[y]
     assert_close(f.classifier.weight.grad, errors.T @ output.features / len(y))
 
