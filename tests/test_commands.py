@@ -195,7 +195,7 @@ def test_an_error_fails_its_row_alone_and_compiling_comes_last_in_one_precision(
     assert "vit, fp32, compiled" in found
 
 
-@pytest.mark.parametrize("method", ["dacs", "fedstyle2"])
+@pytest.mark.parametrize("method", ["dacs", "fedpav"])
 def test_no_triplet_of_the_checks_batch_is_near_a_tie(method, monkeypatch):
     def spy(features, labels, margin):
         distances = torch.cdist(features, features).masked_fill(labels[:, None] == labels, torch.inf)
