@@ -129,9 +129,11 @@ def _compiling() -> Iterator[None]:
 
 def keep_freed_memory() -> None:
     """glibc hands each large block back to the system when it is freed, so a CPU step would fault all its
-    activations in anew. This cannot be undone, so only a command calls it, and never a library function."""
+    activations in anew, and a site each upload. Only its main arena can keep them, so every thread gets that one.
+    This cannot be undone, so only a command calls it, and never a library function."""
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max, libc = -1, -4, ctypes.CDLL(None)
+        m_trim_threshold, m_mmap_max, m_arena_max, libc = -1, -4, -8, ctypes.CDLL(None)
+        libc.mallopt(m_arena_max, 1)
         libc.mallopt(m_mmap_max, 0)
         libc.mallopt(m_trim_threshold, 2**31 - 1)
 
