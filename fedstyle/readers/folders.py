@@ -102,13 +102,20 @@ def by_names(root: Folder, places: dict[str, Folder], task: str | None) -> Readi
     read = [paths[entry.path] for entry in reading.entries]
     rival = odd_folders([entry.label for entry in reading.entries], views=task != "classification")
     if reading.task == "reid":
-        padded = all(re.match(r"[0-9]{4,6}_|0[0-9]{6,}_", parts[-1]) for parts in read)  # as 0002_c1 is
-        market = main is MARKET and (padded or root.folder(*MARKET_FOLDERS) is not None)
-        rival = rival or rival_people(read, reading.entries, market)
+        rival = rival or rival_people(read, reading.entries, main is MARKET and like_market(root, read))
     elif not task and not reading.known:
         rival = rival or people_in_classes(read)
     reading.doubt = rival or reading.doubt
     return reading
+
+
+def like_market(root: Folder, paths: list[Parts]) -> bool:
+    """Whether the first number of a name is the person: by Market's folders, or as it is long, like that of 0002_c1.
+    Without a query, 0001_c1_0017 could be read from either end."""
+    if root.folder(*MARKET_FOLDERS) or root.name in MARKET_FOLDERS:
+        return True
+    long = r"([0-9]{4,6}|0[0-9]{6,})_" + ("" if root.folder(*SPLITS["query"]) else r"(?!c[0-9]+_[0-9]{4,}\.)")
+    return all(re.match(long, parts[-1]) for parts in paths)
 
 
 def bare(root: Folder, names: set[str], task: str | None) -> Reading:

@@ -18,6 +18,7 @@ from fedstyle.readers.patterns import PERSON, by_pattern, is_camera
 
 FEW = 5  # a number with fewer values is not taken for the person, unless the person has as few
 MANY = 20  # more folders than this are not taken for cameras, sites or days
+PLACES = ("{scene}", "{camera}", "*")  # a place may have its own people and cameras, its own cameras, or neither
 DATE = r"20\d\d[-_.]?[01]\d[-_.]?[0-3]\d"
 VIEW = re.compile(
     r"(c|ch|channel)[ _-]?[0-9]+|(cam|camera|view)[\W_].+|.+[\W_](cam|camera|view)|[a-z]|front(al)?|back|rear|side|left"
@@ -27,6 +28,7 @@ GROUP = re.compile(rf"(day|seq|sequence|scene|session|site|track|clip|vid|video|
 MARKS = {  # how a name ends when it says what its last number or letter is
     "identity": rf"(?<![a-z]){PERSON}\d+$",
     "camera": r"(?<![a-z])(c\d+|(cam|camera|view|cctv)([ _-]?\d+|[ _-][a-z]))$",
+    "scene": r"(?<=[\W_])s\d+$|(?<![a-z])scene[ _-]?\d+$",
     "count": r"(?<![a-z])(im(g|age)?|pic|photo|f|frame|shot|vid|video|clip|seq|aug|patch|dsc|t|track)s?[ _-]?\d+$"
     r"|(?<!\d)20\d\d([-_.]\d\d){1,2}$",
 }
@@ -132,19 +134,22 @@ def candidates(root: Folder, task: str | None) -> Iterator[str]:
     people = [column for column in columns if could_be_people(column._replace(mark=column.mark.replace("count", "")))]
     people = [column for column in people if column.mark == "identity"] or people
     people = [column for column in people if column.variety >= min(max(other.variety for other in people), FEW)]
-    people.sort(key=lambda column: (not (column.is_folder and column.variety > MANY), -column.variety))
+    people.sort(
+        key=lambda column: (column.mark == "count", not (column.is_folder and column.variety > MANY), -column.variety)
+    )
     named = [column for column in columns if column.mark == "camera" and column.variety > 1][:1]
-    cameras = named or [c for c in columns if 1 < c.variety <= MANY and not c.mark and not split_of(c.cells[0])]
-    for person, camera in product(people if task != "classification" else [], [*cameras, *([] if named else [None])]):
+    cameras = [c for c in columns if 1 < c.variety <= MANY and not c.mark and not split_of(c.cells[0])]
+    people = [] if task == "classification" else people
+    for person, camera, place in product(people, named or [*cameras, None], PLACES if named else PLACES[:1]):
         if camera is None or not one_to_one(person.cells, camera.cells):
-            yield pattern_for(columns, {"identity": person, "camera": camera})
+            yield pattern_for(columns, {"identity": person, "camera": camera}, place)
     folders = [column for column in columns if column.is_folder and column.variety > 1]
     if task != "reid" and folders and not odd_folders(list(map(fold, folders[0].cells)), views=False):
         yield pattern_for(columns, {"class": folders[0]})
 
 
-def pattern_for(columns: list[Column], fields: dict[str, Column | None]) -> str:
-    """A folder above the identities is a scene if they recur in several, and it is not the camera again."""
+def pattern_for(columns: list[Column], fields: dict[str, Column | None], place: str = "*") -> str:
+    """`place` is for a scene, or a folder above the identities, if they recur in several and it is not the camera."""
     person, camera, pattern = fields.get("identity"), fields.get("camera"), ""
     for column in columns:
         first = column.cells[0]
@@ -153,9 +158,10 @@ def pattern_for(columns: list[Column], fields: dict[str, Column | None]) -> str:
             pattern += f"{word[0] if word else ''}{{{field}}}"
         elif column.variety == 1:
             pattern += re.sub(r"[*#{}(=\"$`!\\]", "?", first)
-        elif column.is_folder and person and "{identity}" not in pattern and not split_of(first):
+        elif person and (column.mark == "scene" or (column.is_folder and "{identity}" not in pattern)):
             recur = len(set(zip(person.cells, column.cells, strict=True))) > max(person.variety, column.variety)
-            pattern += "{scene}" if recur and not (camera and one_to_one(camera.cells, column.cells)) else "*"
+            known = split_of(first) or (camera and one_to_one(camera.cells, column.cells))
+            pattern += place if recur and not known else "*" if column.is_folder else "#"
         else:
             pattern += "#" if first.isdigit() and not column.is_folder else "*"
         pattern += "/" * column.is_folder
@@ -173,5 +179,4 @@ def offers(root: Folder, task: str | None, name: str, files: list[Path]) -> Iter
             quoted = shlex.quote(value) if re.search(r'["$`!]', value) else f'"{value}"'
             lines = [f"--name-pattern {quoted}" + " --skip-bad" * bool(reading.misnamed)]
             lines += [described(entries[len(entries) * step // 7], reading.task, reading.root) for step in (0, 3, 5)]
-            lines += ["(if a number is the same person in every scene, write * for {scene})"] * ("{scene}" in pattern)
             yield "\n  ".join(lines)

@@ -31,7 +31,16 @@ def test_a_stated_person_is_read_beside_any_number_of_shots(form, tmp_path):
     assert agrees(domain, truth, 1) and agrees(domain, truth, 2)
 
 
-@pytest.mark.parametrize("form", ["cam{c}/{s:03}_{p:03}.jpg", "cam{c}/{p:03}_{s:03}.jpg"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "cam{c}/{s:03}_{p:03}.jpg",
+        "cam{c}/{p:03}_{s:03}.jpg",
+        "{s:04}_c{c}_{p:04}.jpg",
+        "{s:06}_c{c}_{p:04}.jpg",
+        "{p:04}_c{c}_{s:04}.jpg",
+    ],
+)
 def test_either_number_could_be_the_person(form, tmp_path):
     truth = lay(tmp_path / "mine", form, range(1, 9), shots=range(1, 7))
     message = refusal("mine", tmp_path)
@@ -76,12 +85,23 @@ def test_distractors_in_the_gallery_are_not_outsized(tmp_path):
 def test_numbers_that_repeat_across_scenes(tmp_path):
     truth = lay(tmp_path / "mine/east", "{p}_c{c}_{s}.jpg") | lay(tmp_path / "mine/west", "{p}_c{c}_{s}.jpg")
     assert "recur in east, west" in refusal("mine", tmp_path, pattern="{identity}_c{camera}_#")
-    flags = ["mine={identity}_c{camera}_#", *offered(refusal("mine", tmp_path))]
+    flags = ["mine={identity}_c{camera}_#", offered(refusal("mine", tmp_path))[0]]
     (domain,) = read_domains(["mine"], tmp_path, patterns=flags)
     assert domain.counts()["train_identities"] == 24 and len(domain.cameras()) == 4
     assert agrees(read_domain("mine", tmp_path, pattern="*/{identity}_c{camera}_#"), truth, 1)
     assert "recur in east, west" in refusal(as_table(tmp_path, truth), Path())
     assert agrees(read_domain("table.csv", tmp_path, pattern="trusted"), truth, 1)
+
+
+@pytest.mark.parametrize(
+    "form", ["{p:06}_s0Z_c{c:02}_f{n:06}.jpg", "scene0Z/{p}_c{c}_{s}.jpg", "siteZ/cam{c}/{p}/{s}.jpg"]
+)
+def test_scenes_are_offered_with_their_own_people_their_own_cameras_or_neither(form, tmp_path):
+    for scene in "12":
+        lay(tmp_path / "mine", form.replace("Z", scene))
+    domains = [read_domains(["mine"], tmp_path, patterns=[flag])[0] for flag in offered(refusal("mine", tmp_path))]
+    counts = [(domain.counts()["train_identities"], len(domain.cameras())) for domain in domains]
+    assert [each for each in counts if each[0] in (12, 24)] == [(24, 4), (12, 4), (12, 2)]
 
 
 @pytest.mark.parametrize("form", ["cam{c}/{p}_{s}.jpg", "{p}/{t}/{s}.jpg", "clip{c}{s}/{p}.jpg"])

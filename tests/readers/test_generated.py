@@ -19,6 +19,7 @@ ORDERS += ["C/C-P-S", "P/P_C_S", "Z/C/P_S", "Z/P/C_S", "Z/P_C_S", "Z/C_P_S"]  # 
 def outcome(seed, home):
     rng = random.Random(seed)
     order, person, camera, shot = map(rng.choice, (ORDERS, PEOPLE, CAMERAS, SHOTS))
+    shot = "{s:04}" if person == PEOPLE[0] and rng.random() < 0.3 else shot
     people, cameras = range(1, rng.choice([5, 7, 12, 16]) + 1), range(1, rng.choice([2, 3, 4]) + 1)
     shots = range(1, rng.choice([2, 3, 6, 12]) + 1) if "S" in order else [1]
     split, task = rng.choice(["train/", ""]), rng.choice(["reid", None])
