@@ -15,7 +15,7 @@ from deploy import flare
 from deploy.calls import TIMEOUT, UNSHARED, Caller, Message
 from deploy.kits import Kit
 from deploy.rounds import Roster, SiteRounds
-from deploy.site import without_folders
+from deploy.terms import without_folders
 from federated import Client, Server
 from fedstyle.errors import UserError, say, some
 from fedstyle.images import natural

@@ -5,107 +5,56 @@ import hashlib
 import itertools
 import json
 import time
-import zlib
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves
+from torch.utils._pytree import tree_flatten_with_path
 
-from deploy import changes, flare
-from deploy.calls import OWN, REMINDER, UNSHARED, Inbox, Message, decode, encode
+from deploy import flare
+from deploy.calls import OWN, REMINDER, Inbox, Message, decode, encode
 from deploy.kits import Kit
 from deploy.masks import Attempt, Reveals, steps_of, unseal
+from deploy.site_data import SiteData
+from deploy.terms import Flags, check_sum, check_terms, contents_of, method_of, settings_of
 from federated import START, Client, SiteHalf, State, Turn, bytes_of, first_non_finite, seeded
-from fedstyle.checkpoint import atomic, read_archive, save_json
+from fedstyle.checkpoint import atomic, read_archive
 from fedstyle.errors import UserError, say, some, writing
-from fedstyle.methods.defaults import own_flags
 from fedstyle.methods.networks import late_keys, new_client, own_network
-from fedstyle.methods.registry import METHODS, method_checksum
 from fedstyle.models.backbones import backbone_of
 from fedstyle.models.extractor import Extractor, Spec
-from fedstyle.readers.domain import Domain
-from fedstyle.readers.layouts import pattern_of, read_domain
-from fedstyle.settings import GROUP_OF, Settings, as_flag, restored
+from fedstyle.settings import restored
 from fedstyle.trained import scored_part
 from fedstyle.training.devices import precision_of, using_device
 from fedstyle.training.folder import RunFolder
-from fedstyle.training.loading import load_and_show, make_site
-from fedstyle.training.plan import Plan, are_digits
-from fedstyle.training.protocols import with_test
-from fedstyle.training.ranks import Link
+from fedstyle.training.plan import are_digits
 from fedstyle.training.rounds import checked_turn
 from reid_model import place
 
 IN_A_ROUND = ("share", "train", "upload")
 REQUESTS = ("hello", "classes", "start", "open", *IN_A_ROUND, "reveal", "score", "finish", "end", "revoked")
-ALWAYS_SHOWN = ("rounds", "iters", "epochs", "batch_size", "clients", "per_round", "with_test", "seed")
-STATISTICS = {
-    ".running_": "BatchNorm statistics, the means and variances of its images' features",
-    ".num_batches_tracked": "counts of steps",
-    ".instance_norms.": "sums of its images' styles",
-    ".whitening.": "its mean feature, and a sketch of how features vary within a person",
-}
 GRACE = 30.0  # seconds for which a site that has the final model waits for a server that is gone
 
 
-def without_folders(value: Any) -> Any:
-    """A method's own flag as the parties compare it. Its text may name files, which each keeps where it likes."""
-    if isinstance(value, list | tuple):
-        return tuple(map(without_folders, value))
-    return Path(value).name if isinstance(value, str) else value
-
-
-def contents_of(client: Client) -> str:
-    """What its uploads hold, in words."""
-    weights = {key for key, _ in client.model.named_parameters("model")}
-    upload = {key: value for key, value in client.state_dict().items() if client.uploads(key)}
-    kinds = []
-    for key in upload:
-        known = ["trained weights"] if key in weights else [words for part, words in STATISTICS.items() if part in key]
-        kinds += known or [f"the values named {key.removeprefix('model.').rstrip('.0123456789')}"]
-    return f"{bytes_of(upload) / 1e6:,.1f} MB of " + "; ".join(list(dict.fromkeys(kinds))[:12])
-
-
 class Site:
-    """`flags` are those of its own command line. It takes no name of a file, and no code, from a request."""
+    """It takes no name of a file, and no code, from a request."""
 
-    def __init__(self, kit: Kit, flags: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, kit: Kit, flags: Flags, device: torch.device) -> None:
         self.kit, self.name, self.flags, self.device = kit, kit.name, flags, device
         self.out = Path(flags["out"]).expanduser()
         self.ended = self.out / ".ended"  # model.pt is the last round's
         self.reveals = Reveals(self.out / "revealed.json")
-        self.domain = self.read(flags.get("task"))
-        self.guessed = self.domain.task_is_a_guess and "task" not in flags
+        self.data = SiteData(kit.name, flags, device)
         self.started: Message = {}  # the request that the images were loaded for, less its weights
         self.attempt: Attempt | None = None
         self.noted: Message = {}  # for the log's next line
         self.dismissed = False
 
-    def read(self, task: str | None) -> Domain:
-        folder = str(Path(self.flags["data"]).expanduser().absolute())
-        pattern = pattern_of(self.name, self.flags.get("name_pattern", ()))
-        domain = read_domain(folder, Path(), task, self.flags.get("cuhk03"), pattern, called=self.name)
-        if task not in (None, domain.task):
-            raise UserError(f"the run is for {task}, but {folder} is laid out for {domain.task}. Give another --data.")
-        if not domain.splits["train"] and not domain.misnamed:
-            raise UserError(f"{folder} has no training images. Give another --data.")
-        return domain
-
-    def own_classes(self) -> list[str]:
-        if self.domain.task == "reid":
-            raise UserError(
-                "the run is for classification, which would send the names of this site's labels, and --data was read "
-                "as people. If they are classes, pass --task classification."
-            )
-        return sorted({sample.label for sample in self.domain.splits["train"]})
-
     def what_leaves(self) -> str:
-        classes = f", and the classes {some(self.own_classes())}" if self.domain.task != "reid" else ""
+        classes = f", and the classes {some(self.data.classes())}" if self.data.domain.task != "reid" else ""
         return (
             f"What will leave {self.name}: each round, its weights and statistics of its images' features, masked "
             "unless the run is --plain; its mean losses; any message for another site, sealed; scores, if the run asks "
@@ -115,61 +64,15 @@ class Site:
 
     # Joining a run
 
-    def method_of(self, request: Message) -> tuple[str, type[Client]]:
-        theirs, mine = request["method"], self.flags.get("method")
-        if request["method_checksum"] is not None:
-            if not mine or method_checksum(mine) != request["method_checksum"]:
-                raise UserError(
-                    f"the run's method is a file, {theirs!r}, and a site runs no code from the server. Get the same "
-                    "file, read it, and pass it with --method."
-                )
-        elif theirs not in METHODS or mine not in (None, theirs):
-            raise UserError(f"the run's method is {theirs!r}, and this site has {mine or 'none of that name'}")
-        return mine or theirs, self.flags["method_class"] or METHODS[theirs]
-
-    def settings_of(self, request: Message, name: str, method: type[Client]) -> Settings:
-        declared, given, values = own_flags(method), self.flags, dict(request["settings"])
-        if values.keys() != (GROUP_OF.keys() - UNSHARED) | declared.keys():
-            raise UserError("the server has another version of fedstyle. Install the one that it has.")
-        for flag, keywords in declared.items():
-            theirs, choices = values[flag], keywords.get("choices", ())
-            if flag in given or any(isinstance(item, str) and item not in choices for item in tree_leaves(theirs)):
-                values[flag] = given.get(flag, keywords.get("default"))
-                if without_folders(values[flag]) != without_folders(theirs):
-                    raise UserError(
-                        f"the run has {as_flag(flag)} {theirs!r}. Pass the same here: a site takes no text, which "
-                        "might name a file, from the server."
-                    )
-        own = {flag: value for flag, value in given.items() if flag in OWN}
-        return restored(values | own | {"sources": request["founders"], "method": name, "weights": "none"})
-
-    def check_sum(self, sites: int) -> None:
-        if sites < self.flags["min_sites"]:
-            raise UserError(f"the run would average as few as {sites} sites. Pass --min-sites {sites} to agree.")
-
-    def check_terms(self, request: Message, s: Settings) -> None:
-        """It shows what it is asked to run. Only its own flags lift these refusals."""
-        usual = vars(Settings())
-        shown = [name for name in request["settings"] if name in ALWAYS_SHOWN or getattr(s, name) != usual.get(name)]
-        flags = " ".join(f"{as_flag(name)} {getattr(s, name)}" for name in shown)
-        say(f"asked to run {s.method} with {some(request['sites'], 20)}: {flags}")
-        if request["plain"] and not self.flags["allow_plain"]:
-            raise UserError("the run is --plain: the server would see this site's upload. Pass --allow-plain to agree.")
-        if s.with_test and not self.flags["allow_test"]:
-            raise UserError("the run would train on this site's test images. Pass --allow-test to agree.")
-        self.check_sum(min(len(request["sites"]), s.per_round if s.per_round < s.clients else len(request["sites"])))
-        if self.flags.get("task", s.task) != s.task:
-            raise UserError(f"the run is for {s.task}, and this site has --task {self.flags['task']}")
+    def join(self, request: Message) -> None:
+        name, self.method = method_of(request, self.flags)
+        self.run, self.settings = int(request["run"]), settings_of(request, self.flags, name, self.method)
+        s, spec = self.settings, Spec(**request["spec"])
+        check_terms(request, self.flags, s)
         if s.task != "reid":
-            self.own_classes()  # a server may have bare folders read as people, but never people as classes
+            self.data.classes()  # a server may have bare folders read as people, but never people as classes
         if any(not file.name.startswith(f"{self.run}-") for file in self.out.glob("clients/*.pt")):
             raise UserError(f"{self.out} holds this site's part of another run. Choose another --out.")
-
-    def join(self, request: Message) -> None:
-        name, self.method = self.method_of(request)
-        self.run, self.settings = int(request["run"]), self.settings_of(request, name, self.method)
-        s, spec = self.settings, Spec(**request["spec"])
-        self.check_terms(request, s)
         backbone_of(spec.backbone)  # a name from a table, never a place
         with seeded(s.seed, 0, 1, START):
             network = own_network(self.method, Extractor(spec), s)
@@ -187,61 +90,14 @@ class Site:
         return new_client(self.method, self.network, classes, self.settings, turn, self.device, precision)
 
     def load(self, request: Message) -> None:
-        """Decode the images as they are now. The run's record of them never leaves."""
-        s, file, classes = self.settings, self.out / f"data-{self.run}.json", request["classes"]
-        record = json.loads(file.read_bytes()) if file.exists() else {"checksum": request["checksum"]}
-        self.domain = self.read(s.task)
-        self.listing = changes.listing_of(self.domain)
-        if s.task != "reid" and (unknown := set(self.own_classes()) - set(classes)):
-            raise UserError(f"the run began without the classes {some(sorted(unknown))}. Move them out of --data.")
+        def untrained(people: int) -> State:
+            with seeded(self.settings.seed, 0, 0, START):
+                return self.new_client(people, Turn()).state_dict()
 
-        # Its clients. A site that was added later is one client, under the number that it was given.
-        domain = with_test(self.domain) if s.with_test else self.domain
-        units = changes.units_of(domain)
-        drawn_from = zlib.crc32(repr(units).encode())
-        if s.validate and record.setdefault("drawn_from", drawn_from) != drawn_from:
-            domain = changes.with_held(domain, set(record["held"]))
-        own = s if self.name in s.sources else replace(s, sources=(self.name,), clients=1, per_round=1)
-        plan = Plan(self.method, own, {own.sources.index(self.name): domain}, [], classes)
-        self.data = load_and_show(plan, Link(), self.device)
-        (domain,), (checksum,) = self.data.sources.values(), self.data.checksums.values()
-        sites, people = self.data.sites if own is s else {request["number"]: self.data.sites[0]}, {}
-        if s.task == "reid":
-            for i, table in changes.tables_for(sites, domain.splits["train"], record.get("people", {})).items():
-                sites[i] = make_site(sites[i].name, table, sites[i].stores, 0, s, self.device)
-                people[str(i)] = changes.people_of(sites[i], domain.splits["train"])
-        fewest = min(min(len(site), site.steps * s.batch_size) for site in sites.values())
-        if fewest < self.flags["min_images"]:
-            raise UserError(
-                f"a turn would see only {fewest} images, and its upload could give them away. Ask for longer turns or "
-                f"fewer clients, or pass --min-images {fewest} to agree."
-            )
-        self.half = SiteHalf(s, sites, lambda site, turn: self.new_client(site.classes, turn), take_turn=checked_turn)
-
-        if record["checksum"] not in (None, checksum):
-            self.accept(record, people)
-        held = sorted(set(units) - set(changes.units_of(domain)))
-        save_json(file, record | {"checksum": checksum, "listing": self.listing, "people": people, "held": held})
-        self.about = {"checksum": checksum, "clients": {i: [len(site), site.classes] for i, site in sites.items()}}
-        self.about |= {"counts": domain.counts(), "generated": "generated data" in domain.layout}
-        self.about |= {"least": self.flags["min_sites"], "change": record.get("change", {})}
-
-    def accept(self, record: Message, people: dict[str, list[str]]) -> None:
-        """Every kept state loses the rows of those who have gone. Each then names its people, in case of a kill."""
-        record["change"], words = changes.changes_in(record.get("listing", self.listing), self.listing)
-        if "listing" not in record:
-            words = "version 0.1 kept no list of it, so every person's classifier row starts afresh"
-        if not self.flags["accept_changes"]:
-            raise UserError(f"this site's data has changed: {words}. Pass --accept-changes to go on with it.")
-        say(f"this site's data has changed, and trains as it is now from the next round: {words}")
-        for i, new in people.items():
-            for file in self.out.glob(f"clients/{self.run}-{i}-*.pt"):
-                state = read_archive(file, "client state")
-                old = state.pop("people", record.get("people", {}).get(i, []))
-                with seeded(self.settings.seed, 0, 0, START):
-                    state = changes.with_rows_for(state, old, new, lambda n: self.new_client(n, Turn()).state_dict())
-                with atomic(file) as opened:
-                    torch.save(state | {"people": new}, opened)
+        sites = self.data.load(request, self.method, self.settings, untrained)
+        self.half = SiteHalf(
+            self.settings, sites, lambda site, turn: self.new_client(site.classes, turn), {}, checked_turn
+        )
 
     # Its clients' private states
 
@@ -272,12 +128,12 @@ class Site:
     # The requests
 
     def hello(self, request: Message) -> Message:
-        return {"task": self.domain.task, "guessed": self.guessed, "digits": are_digits([self.domain])}
+        return {"task": self.data.domain.task, "guessed": self.data.guessed, "digits": are_digits([self.data.domain])}
 
     def classes(self, request: Message) -> Message:
         """Bare folders may be named for people. They count as classes if an operator says so, or the target has one."""
-        classes = self.own_classes()
-        if self.guessed and not request["task_was_given"] and not set(classes) & set(request["at_target"]):
+        classes = self.data.classes()
+        if self.data.guessed and not request["task_was_given"] and not set(classes) & set(request["at_target"]):
             raise UserError(
                 f"the names {some(classes, 3)} would be sent as classes, but the server's target has none of them. "
                 "Pass --task reid if they are people, and otherwise --task classification."
@@ -291,17 +147,17 @@ class Site:
             self.attempt, self.started = None, {}
             self.join(request)
             self.started = terms
-        return {"about": self.about}
+        return {"about": self.data.about}
 
     def open(self, request: Message) -> Message:
         """An attempt at a round begins with a look at the data, and with new keys."""
         self.attempt, self.opened, parties = None, request, request["parties"]
         self.uploads: list[State] = []
-        if changes.listing_of(self.read(self.settings.task)) != self.listing:
+        if self.data.has_changed():
             self.load(self.started)
-        if parties[self.name] != self.about["checksum"]:
-            return {"trouble": "changed", "about": self.about}
-        self.check_sum(len(parties))
+        if parties[self.name] != self.data.about["checksum"]:
+            return {"trouble": "changed", "about": self.data.about}
+        check_sum(len(parties), self.flags)
         attempt = Attempt(self.kit, request["state"], parties)
         if not self.started["plain"]:
             self.reveals.check(attempt)
@@ -369,7 +225,7 @@ class Site:
 
     def score(self, request: Message) -> Message:
         self.model.load_state_dict(request["state"])
-        targets = self.data.validation if request["validation"] else self.data.source_tests
+        targets = self.data.loaded.validation if request["validation"] else self.data.loaded.source_tests
         return {"score": targets[0].score(self.model) if targets else None}
 
     def finish(self, request: Message) -> Message:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 pytest.importorskip("nvflare")
 from sites_network import QUICK, absences, is_step, is_turn, kits, net  # noqa: F401
 
-from deploy import calls, site, sites
+from deploy import calls, site, site_data, sites
 from deploy.calls import Inbox, decode, encode
 from deploy.kits import Kit
 from fedstyle import figures
@@ -208,12 +208,12 @@ def test_a_site_opens_no_file_that_a_request_names(net, tmp_path, part):
 
 def test_no_text_that_could_name_a_file_is_taken_from_the_server():
     free_text = {each.name for each in fields(Settings) if "str" in str(each.type) and "choices" not in each.metadata}
-    assert free_text - site.UNSHARED == {"backbone", "preset"}  # which are looked up in tables
+    assert free_text - calls.UNSHARED == {"backbone", "preset"}  # which are looked up in tables
 
 
 def test_a_site_decodes_its_images_once(net, monkeypatch):
-    loads, load = [], site.load_and_show
-    monkeypatch.setattr(site, "load_and_show", lambda *arguments: loads.append(1) or load(*arguments))
+    loads, load = [], site_data.load_and_show
+    monkeypatch.setattr(site_data, "load_and_show", lambda *arguments: loads.append(1) or load(*arguments))
 
     def stop_the_server(name, request, answer):
         if is_turn(request, 2):
