@@ -39,7 +39,6 @@ class DACS(Client):
         self.stm = STM(3, *(settings.size if spatial else (1, 1)))
         # A channel-level element gets the same pull as a spatial one. With H W times more, it overflows.
         self.lambda_div = settings.lambda_div / (1 if spatial else settings.size[0] * settings.size[1])
-        self.distance = settings.distance if self.lambda_div else DACSConfig.distance  # L_div is then only logged
         self.local = copy.deepcopy(model) if settings.lambda_au else None  # only Eq. 6 reads f_L
         self.register_buffer("snapshots", torch.stack([self.stm_state()] * len(SNAPSHOT_ROUNDS)))
 
@@ -66,7 +65,7 @@ class DACS(Client):
                     H_L_novel = self.entropy_for_stm(x_novel, f_L(x_novel, y).logits)  # [2]
             novel = f_G(x_novel, y)
             L_novel = f_G.loss(novel)
-            L_div = diversity_loss(*channel_statistics(x), phi.mu_hat, phi.sigma_hat, self.distance)  # Eq. 4
+            L_div = diversity_loss(*channel_statistics(x), phi.mu_hat, phi.sigma_hat, s.distance)  # Eq. 4
             L_au: Tensor | float = 0.0
             log |= {"novel": L_novel, "div": L_div}
             if f_L is not None:

@@ -62,11 +62,9 @@ class StableFDG(Client):
     def begin(self, received: State) -> None:
         super().begin(received)
         s = self.settings
-        if s.explore:
-            alpha = s.alpha if s.oversample != 0 else 0.0  # only the appended maps explore
-            self.styles = StyleLearning(alpha, s.oversample, stages=s.style_stages)
-        else:
-            self.styles = StyleLearning(stages=())
+        self.styles = (
+            StyleLearning(s.alpha, s.oversample, stages=s.style_stages) if s.explore else StyleLearning(stages=())
+        )
         self.styles.received = received or None
 
     def predict(self, x: Tensor, y: Tensor) -> Output:

@@ -117,10 +117,10 @@ class DACSAuthors(DACSCode, DACS):
                 L_au = authenticity_loss(H_G, H_G_novel, H_L_novel, s.au_terms)  # Eq. 6
                 log |= {"H_G": H_G, "H_G_novel": H_G_novel, "H_L_novel": H_L_novel, "au": L_au}
             L_novel = f_G.loss(f_G(x_novel, y))
-            if self.distance == "wasserstein":  # Eq. 4, with variances in place of deviations
+            if s.distance == "wasserstein":  # Eq. 4, with variances in place of deviations
                 L_div = diversity_loss(mu, variance, phi.mu_hat, phi.sigma_hat.square())
             else:
-                L_div = diversity_loss(mu, variance.sqrt(), phi.mu_hat, phi.sigma_hat, self.distance)
+                L_div = diversity_loss(mu, variance.sqrt(), phi.mu_hat, phi.sigma_hat, s.distance)
             self.backward(L_novel + self.lambda_div * L_div + s.lambda_au * L_au)  # the rest of Eq. 8 [3]
             log |= {"novel": L_novel, "div": L_div}
         self.correct_gradients()
