@@ -118,7 +118,7 @@ class Target:
     def _retrieval(self, model: TrainedModel) -> Score:
         s, parts = self.s, self.parts
         if model.matcher is None:
-            features = self._features(model)
+            features = [self._features(model, split) for split in self.splits]
             scores = [self._ranked(self._distances(model, features, part), part) for part in parts]
         else:
             scores = [self._ranked(matched(model, *self._images(part), s.shortlist), part) for part in parts]
@@ -134,17 +134,19 @@ class Target:
             score["any_camera"] = True
         return score
 
-    def _features(self, model: TrainedModel) -> Tensor:
-        features = torch.cat([model.embed(split.images) for split in self.splits])
+    def _features(self, model: TrainedModel, split: Split) -> Tensor:
+        features = model.embed(split.images)
         # With room for the distances. A cosine model divides a feature by its length, and gets 0 if that overflows.
         squares = 16 * torch.linalg.vector_norm(features, dim=1).square()
         if not squares.isfinite().all() or (model.spec.cosine and not squares.all()):
             raise UserError(DIVERGED)
         return features
 
-    def _distances(self, model: TrainedModel, features: Tensor, positions: Positions) -> Distances:
+    def _distances(self, model: TrainedModel, features: list[Tensor], positions: Positions) -> Distances:
         """They are made without the identities."""
-        query, gallery = (features[side] for side in positions)
+        query, gallery = features
+        if self.halves or self.duplicates:
+            query, gallery = (torch.cat(features)[side] for side in positions)
         if self.s.camera_norm:
             recorded = [self.samples[i].camera for side in positions for i in side]
             standardised = standardise_by_camera(torch.cat([query, gallery]), recorded)
