@@ -1,11 +1,13 @@
 """The error that a user can cure, and how a command reports whatever ends it."""
 
+import _thread
 import argparse
 import contextlib
 import errno
 import shutil
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -69,12 +71,22 @@ def writing(path: Path) -> Iterator[None]:
 def exit_status(command: Callable[[], object], how_to_resume: Callable[[], str] = lambda: "") -> int:
     """Run a command: 0 done, 1 the run failed, 2 a mistake that the message cures, 128 + N ended by signal N."""
 
+    class Stop(KeyboardInterrupt):
+        def __del__(self) -> None:
+            """A bare `except:`, such as deepcopy has, swallows a stop. Its signal then comes again."""
+            if running:
+                threading.Timer(0.01, _thread.interrupt_main, self.args).start()
+
     def interrupt(number: int, frame: object) -> None:
-        raise KeyboardInterrupt(number)
+        raise Stop(number)
 
     previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        command()
+        try:
+            running = True
+            command()
+        finally:
+            running = False
     except KeyboardInterrupt as stop:
         say(f"stopped.{how_to_resume()}")
         return 128 + (stop.args[0] if stop.args else signal.SIGINT)

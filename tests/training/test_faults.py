@@ -1,5 +1,6 @@
 """Runs survive: kills, signals, full disks, bad files and bad numbers."""
 
+import contextlib
 import errno
 import io
 import os
@@ -10,6 +11,8 @@ import signal
 import sys
 import time
 import weakref
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +20,7 @@ from helpers import ROOT, main, market, metrics, picture, refused, result, same_
 from processes import Python, posix
 
 import federated
-from fedstyle.errors import UserError
+from fedstyle.errors import UserError, exit_status
 from fedstyle.models.extractor import Extractor
 from fedstyle.trained import load_model
 from fedstyle.training import folder
@@ -91,6 +94,24 @@ def test_a_signal_prints_a_command_that_resumes(number, reid, whole, tmp_path, c
     python, *command = shlex.split(error.splitlines()[-1])
     assert python == sys.executable and "mAP" in Python(command, cwd=tmp_path).output()
     assert_same_run(out, whole)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_that_is_swallowed_comes_again(number):
+    def swallow():
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(number)
+
+    def in_a_finaliser():
+        with mock.patch.object(sys, "unraisablehook", sys.__unraisablehook__):
+            weakref.finalize(set(), signal.raise_signal, number)
+
+    def command(lose):
+        lose()
+        for _ in range(3000):
+            time.sleep(0.01)
+
+    assert [exit_status(partial(command, lose)) for lose in (swallow, in_a_finaliser)] == [128 + number] * 2
 
 
 @pytest.mark.parametrize("write", [1, 5, 20])
