@@ -138,9 +138,10 @@ def candidates(root: Folder, task: str | None) -> Iterator[str]:
         key=lambda column: (column.mark == "count", not (column.is_folder and column.variety > MANY), -column.variety)
     )
     named = [column for column in columns if column.mark == "camera" and column.variety > 1][:1]
-    cameras = [c for c in columns if 1 < c.variety <= MANY and not c.mark and not split_of(c.cells[0])]
+    few = [c for c in columns if 1 < c.variety <= MANY and not c.mark and not split_of(c.cells[0])]
+    cameras: list[Column | None] = [*named] if named else [*few, None]
     people = [] if task == "classification" else people
-    for person, camera, place in product(people, named or [*cameras, None], PLACES if named else PLACES[:1]):
+    for person, camera, place in product(people, cameras, PLACES if named else PLACES[:1]):
         if camera is None or not one_to_one(person.cells, camera.cells):
             yield pattern_for(columns, {"identity": person, "camera": camera}, place)
     folders = [column for column in columns if column.is_folder and column.variety > 1]
