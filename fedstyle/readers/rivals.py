@@ -134,14 +134,12 @@ def candidates(root: Folder, task: str | None) -> Iterator[str]:
     people = [column for column in columns if could_be_people(column._replace(mark=column.mark.replace("count", "")))]
     people = [column for column in people if column.mark == "identity"] or people
     people = [column for column in people if column.variety >= min(max(other.variety for other in people), FEW)]
-    people.sort(
-        key=lambda column: (column.mark == "count", not (column.is_folder and column.variety > MANY), -column.variety)
-    )
+    people.sort(key=lambda column: (not (column.is_folder and column.variety > MANY), -column.variety))
     named = [column for column in columns if column.mark == "camera" and column.variety > 1][:1]
     few = [c for c in columns if 1 < c.variety <= MANY and not c.mark and not split_of(c.cells[0])]
     cameras: list[Column | None] = [*named] if named else [*few, None]
     people = [] if task == "classification" else people
-    for person, camera, place in product(people, cameras, PLACES if named else PLACES[:1]):
+    for place, person, camera in product(PLACES, people, cameras):
         if camera is None or not one_to_one(person.cells, camera.cells):
             yield pattern_for(columns, {"identity": person, "camera": camera}, place)
     folders = [column for column in columns if column.is_folder and column.variety > 1]
