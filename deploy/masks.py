@@ -20,12 +20,12 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
+from deploy.fixed_point import add_upload, zeros_for
 from deploy.kits import Kit
 from federated import State
 from fedstyle.checkpoint import save_json
 from fedstyle.errors import UserError
 
-SCALE, LIMIT = 2.0**32, 2.0**30  # a mean of values below LIMIT, times SCALE, fits in 64 bits with its sign
 BLOCK = 2**15  # numbers masked at a time, so that they stay in the cache
 
 
@@ -36,13 +36,8 @@ def digest(state: State) -> str:
     return total.hexdigest()
 
 
-def floats_of(state: State) -> State:
-    """What a masked vector holds, in its order."""
-    return {key: state[key] for key in sorted(state) if state[key].is_floating_point()}
-
-
 def steps_of(state: State) -> State:
-    """What goes beside it unmasked: BatchNorm's counts of steps, which the server knows anyway."""
+    """What goes unmasked: BatchNorm's counts of steps, which the server knows anyway."""
     return {key: value for key, value in state.items() if key.endswith(".num_batches_tracked")}
 
 
@@ -60,17 +55,15 @@ def seed_of(pieces: dict[str, bytes]) -> bytes:
     return hashlib.sha256(b"".join(pieces[name] for name in sorted(pieces))).digest()
 
 
-def unmask(total: Tensor, revealed: dict[str, dict[str, bytes]], like: State) -> State:
-    """The average, from the sum of all masked uploads and what all the sites, or all but one, have revealed."""
+def unmask(total: Tensor, revealed: dict[str, dict[str, bytes]]) -> Tensor:
+    """The sum of all masked uploads, less the masks that all the sites, or all but one, have revealed."""
     seeds = [revealed[name][name] for name in revealed]
     for absent in next(iter(revealed.values())).keys() - revealed.keys():
         seeds.append(seed_of({name: pieces[absent] for name, pieces in revealed.items()}))
     add_masks(total, dict.fromkeys(seeds, -1))
-    if total[:BLOCK].abs().max() > LIMIT * SCALE:
+    if total[:BLOCK].abs().max() > 2**62:  # as half of all masked words are, and no others
         raise UserError("the sites' masks do not cancel. Each site needs the server's version of fedstyle.")
-    floats = floats_of(like)
-    parts = zip(floats.items(), total.split([value.numel() for value in floats.values()]), strict=True)
-    return {key: torch.empty_like(value).copy_(part.view(value.shape)).div_(SCALE) for (key, value), part in parts}
+    return total
 
 
 def unseal(key: bytes, sealed: bytes, label: list[Any]) -> bytes:
@@ -81,7 +74,7 @@ class Attempt:
     """A site's part in one try at a round. `parties` are the round's sites, each with the checksum of its data."""
 
     def __init__(self, kit: Kit, start: State, parties: dict[str, int]) -> None:
-        self.kit, self.start, self.parties = kit, digest(start), parties
+        self.kit, self.state, self.start, self.parties = kit, start, digest(start), parties
         self.secret = X25519PrivateKey.generate()
         self.public = self.secret.public_key().public_bytes_raw()
         self.signs: dict[bytes, int] = {}  # of the seeds that it shares with each other site
@@ -116,17 +109,10 @@ class Attempt:
         return nonce + AESGCM(self.seals[receiver]).encrypt(nonce, text, json.dumps(label).encode())
 
     def add(self, upload: State, share: float) -> None:
-        """One client's term of Eq. 9, as whole numbers. Nothing is clipped."""
-        floats = floats_of(upload)
-        sizes = [value.numel() for value in floats.values()]
         assert not self.pieces, "masks hide only one vector"
         if not len(self.vector):
-            self.vector = torch.zeros(sum(sizes), dtype=torch.int64)
-        for (key, value), part in zip(floats.items(), self.vector.split(sizes), strict=True):
-            wide = torch.empty(value.shape, dtype=torch.float64).copy_(value.cpu()).view(-1)
-            if len(wide) and not all(abs(end) < LIMIT for end in wide.aminmax()):
-                raise FloatingPointError(f"{key} has passed {LIMIT:.0e}, and does not fit in a masked sum")
-            part += wide.mul_(share * SCALE).round_().long()
+            self.vector = zeros_for(upload, self.state)
+        add_upload(self.vector, upload, self.state, share)
 
     def masked(self, part: int) -> dict[str, Any]:
         """MaskedInputCollection, in as many parts as there are sites. The pieces of its seed leave only with the last,

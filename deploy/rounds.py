@@ -12,7 +12,8 @@ from torch import Tensor
 import federated
 from data import sources_of_clients
 from deploy.calls import Caller, Message
-from deploy.masks import floats_of, unmask
+from deploy.fixed_point import average_in, zeros_for
+from deploy.masks import unmask
 from federated import START, Client, Sender, ServerHalf, State, Turn, bytes_of, first_non_finite, seeded
 from fedstyle.checkpoint import atomic, read_archive, save_json
 from fedstyle.errors import UserError, say, some
@@ -254,7 +255,7 @@ class SiteRounds:
 
     def collect(self) -> Message:
         """All n sites send an nth of their uploads at once, so the server holds no more than one upload at a time."""
-        total = torch.zeros(sum(value.numel() for value in floats_of(self.like).values()), dtype=torch.int64)
+        total = zeros_for(self.like, self.server_half.state)
         for part, summed in enumerate(total.tensor_split(len(self.drawn))):
             answers = self.ask("upload", {"part": part}, dict.fromkeys(self.shares), {"masked": summed})
             for answer in answers.values():
@@ -278,7 +279,8 @@ class SiteRounds:
                 requests[name] = {"ask": "reveal", "round": self.round, "public": played["adverts"][name]["public"]}
                 requests[name]["pieces"] = {sender: answer["pieces"][name] for sender, answer in last.items()}
             revealed |= {name: answer.get("pieces") for name, answer in self.caller.ask(requests).items()}
-        average = unmask(played["total"], {name: of for name, of in revealed.items() if of}, self.like)
+        total = unmask(played["total"], {name: of for name, of in revealed.items() if of})
+        average = average_in(total, self.like, self.server_half.state)
         return {None: self.like | self.server_half.state | next(iter(last.values()))["steps"] | average}
 
     def late_layers(self, keys: list[str], round: int) -> State:

@@ -7,8 +7,9 @@ pytest.importorskip("nvflare")
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
+from deploy.fixed_point import add_upload, average_in, zeros_for
 from deploy.kits import make_kits
-from deploy.masks import BLOCK, LIMIT, Attempt, Reveals, add_masks, unmask, unseal
+from deploy.masks import BLOCK, Attempt, Reveals, add_masks, unmask, unseal
 from fedstyle.errors import UserError
 
 PARTIES, SHARES = {"a": 1, "b": 2, "c": 3}, {"a": 0.5, "b": 0.3, "c": 0.2}
@@ -21,8 +22,8 @@ def kits(tmp_path_factory):
 
 def state(seed):
     torch.manual_seed(seed)
-    weight = torch.randn(4, 3, 2, 2).contiguous(memory_format=torch.channels_last)
-    return {"weight": weight, "variance": torch.rand(9) * 10.0 ** torch.arange(9), "steps": torch.tensor(3)}
+    weight = torch.randn(8, 6, 2, 2).contiguous(memory_format=torch.channels_last)
+    return {"model.weight": weight, "variance": torch.rand(9) * 10.0 ** torch.arange(9), "steps": torch.tensor(3)}
 
 
 def agreed(kits, parties=PARTIES):
@@ -67,15 +68,15 @@ def test_all_sites_or_all_but_one_unmask_the_average(kits, tmp_path, revealing):
         for others in ({"a": 1, "b": 2}, PARTIES | {"c": 4}):  # other sites, or other data
             with pytest.raises(UserError, match="summed already"):
                 Reveals(tmp_path / name).check(Attempt(kits[name], state(0), others))
-    average = unmask(sum(answer["masked"] for answer in sent.values()), revealed, state(0))
-    for key in ("weight", "variance"):
+    average = average_in(unmask(sum(answer["masked"] for answer in sent.values()), revealed), state(0), state(0))
+    for key in ("model.weight", "variance"):
         exact = sum(SHARES[name] * state(seed)[key].double() for name, seed in PARTIES.items())
-        assert torch.allclose(average[key].double(), exact, rtol=1e-7, atol=1e-9)
+        assert torch.allclose(average[key].double(), exact, rtol=1e-7, atol=3e-8)
         assert average[key].stride() == state(0)[key].stride()
 
     for senders, known in (("a", revealed), ("ab", revealed), ("abc", {revealing[0]: revealed[revealing[0]]})):
         with pytest.raises(UserError, match="do not cancel"):
-            unmask(sum(sent[name]["masked"] for name in senders), known, state(0))
+            unmask(sum(sent[name]["masked"] for name in senders), known)
 
 
 def test_a_site_reveals_only_when_all_uploads_of_its_latest_attempt_are_in(kits, tmp_path):
@@ -117,7 +118,32 @@ def test_only_its_receiver_opens_a_message(kits):
             unseal(key, sealed, label)
 
 
-@pytest.mark.parametrize("value", [LIMIT, -LIMIT, torch.inf, torch.nan])
-def test_what_does_not_fit_is_refused_and_never_clipped(kits, value):
-    with pytest.raises(FloatingPointError, match="variance"):
-        Attempt(kits["a"], state(0), PARTIES).add({"variance": torch.tensor([1.0, value])}, 0.5)
+@pytest.mark.parametrize("sign", [1, -1, torch.inf, torch.nan])
+@pytest.mark.parametrize(("key", "step"), [("variance", 2.0**31), ("model.weight", 16.1)])
+def test_what_does_not_fit_is_refused_and_never_clipped(kits, key, step, sign):
+    upload = state(0)
+    upload[key][-1] += sign * step
+    with pytest.raises(FloatingPointError, match=key):
+        Attempt(kits["a"], state(0), PARTIES).add(upload, 0.5)
+
+
+@pytest.mark.parametrize("clients", [1, 3, 100])
+@pytest.mark.parametrize("change", [0, 1e-6, 1e-2, 15.9])
+def test_whole_numbers_give_the_average_for_changes_of_every_size_and_sign(clients, change):
+    torch.manual_seed(clients)
+    shapes = {"model.weight": (40, 5), "model.odd.weight": (3, 3), "model.bias": (4,), "model.empty.weight": (0, 2)}
+    start = {key: 100 * torch.randn(shape, dtype=torch.float64) for key, shape in shapes.items()}
+    signs = {key: torch.randn(shape).sign() for key, shape in shapes.items()}  # shared, so that the sums are extreme
+    uploads = [
+        {key: start[key] + change * signs[key] * (1 - torch.rand(shapes[key]) / 9) for key in start}
+        | {"model.late.weight": torch.randn(2, 2).double()}
+        for _ in range(clients)
+    ]
+    shares, vector = torch.rand(clients).double().softmax(0).tolist(), zeros_for(uploads[0], start)
+    for upload, share in zip(uploads, shares, strict=True):
+        add_upload(vector, upload, start, share)
+    assert len(vector) == 100 + 9 + 4 + 4 and vector.abs().max() < 2**62
+    average = average_in(vector, uploads[0], start)
+    for key in uploads[0]:
+        exact = sum(share * upload[key] for upload, share in zip(uploads, shares, strict=True))
+        torch.testing.assert_close(average[key], exact, rtol=0, atol=clients * 2**-27 + 1e-12)

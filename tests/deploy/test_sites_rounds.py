@@ -82,7 +82,7 @@ def sums_seen(net):
         for count in range(1, len(uploads) + 1):
             for some in combinations(sorted(uploads), count):
                 total = sum(uploads[name][: min(len(uploads[each]) for each in some)] for name in some)
-                if total.abs().median() < 2**50:  # with any mask left, it is about 2^62
+                if total.abs().median() < 2**58:  # with any mask left, it is about 2^62
                     assert "".join(some) == attempt["sites"]
                     assert found.setdefault((attempt["round"], attempt["sites"]), total).equal(total)
     return found
